@@ -1,0 +1,1 @@
+"""What every part shares: errors, records, the log, secrets and text files."""

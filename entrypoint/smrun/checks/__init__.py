@@ -1,0 +1,1 @@
+"""The self-checks. One module a subject; each returns records."""

@@ -1,0 +1,124 @@
+"""The command line. Each command lives in its own module, imported only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from smrun import __version__
+from smrun.base import log
+from smrun.base.errors import JobError
+
+_LAUNCHERS = ("auto", "python", "torchrun", "accelerate", "mpirun")
+_TAKES_A_COMMAND = ("train", "plan", "run")
+
+
+def _at_least(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    return _at_least(1, text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="smrun", description="Runs, rehearses and explains SageMaker training jobs."
+    )
+    parser.add_argument("--version", action="version", version=f"smrun {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, epilog: str = "", json: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+        if json:
+            sub.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+        return sub
+
+    def repeated(sub: argparse.ArgumentParser, flag: str, metavar: str, summary: str) -> None:
+        sub.add_argument(flag, type=_pair, action="append", default=[], metavar=metavar, help=summary)
+
+    def job_shape(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("script", type=Path, metavar="SCRIPT", help="the entry point")
+        sub.add_argument(
+            "--source-dir", type=Path, metavar="DIR", help="the source folder (default: the script's)"
+        )
+        sub.add_argument(
+            "--hosts", type=_positive, default=1, metavar="N", help="how many hosts (default: 1)"
+        )
+        sub.add_argument("--instance-type", metavar="T", help="such as ml.g5.12xlarge")
+        sub.add_argument("--image", metavar="I", help="use the stack in this Docker image")
+        repeated(sub, "--channel", "NAME=DIR", "an input channel")
+        repeated(sub, "--hyperparameter", "NAME=VALUE", "a hyperparameter, or an smrun_* option")
+
+    command(
+        "train",
+        "Run the job under /opt/ml or SAGEMAKER_BASE_DIR. This is what SageMaker starts.",
+        epilog="After `--`, a COMMAND runs once a host in place of the entry point.",
+        json=False,
+    )
+
+    plan = command("plan", "Show what `train` would do here, and why.")
+    plan.add_argument(
+        "--gpus", type=lambda text: _at_least(0, text), metavar="N", help="plan for N GPUs a host"
+    )
+    plan.add_argument("--image", metavar="I", help="use the stack in this Docker image")
+
+    selftest = command("selftest", "Run all checks, then a tiny training step under each launcher.")
+    selftest.add_argument("--instance-type", metavar="T", help="the hardware must be this type's")
+
+    run = command(
+        "run",
+        "Rehearse a job on this machine, with a local process or a container for each host.",
+        epilog="After `--`, ARGS go to the script.",
+        json=False,
+    )
+    job_shape(run)
+    run.add_argument("--nproc", type=_positive, metavar="N", help="ranks on each host")
+    run.add_argument("--launcher", choices=_LAUNCHERS, help="default: auto")
+    run.add_argument(
+        "--checkpoints", type=Path, metavar="DIR", help="the folder that stands in for S3 checkpoints"
+    )
+    run.add_argument(
+        "--output", type=Path, metavar="DIR", help="where the job's folders go (default: a new one)"
+    )
+
+    job_shape(command("check", "Find mistakes in a script without running it."))
+
+    explain = command("explain", "Say why a job failed, from its log.")
+    explain.add_argument("file", metavar="FILE", help="the log, or - for standard input")
+    explain.add_argument("--exit-code", type=int, metavar="N", help="the failed process's exit code")
+    explain.add_argument("--signal", metavar="NAME", help="the signal that ended it, such as SIGKILL")
+
+    command("serve", "Say what to deploy with: this image only trains.", json=False)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words and words[0] in _TAKES_A_COMMAND else len(words)
+    args = _parser().parse_args(words[:split])
+    args.rest = words[split + 1 :]
+    if args.name not in ("train", "run"):
+        log.configure(fd=2)
+    module = "smrun.train" if args.name == "train" else f"smrun.commands.{args.name}"
+    try:
+        return int(importlib.import_module(module).main(args))
+    except JobError as error:
+        log.error(str(error))
+        if getattr(args, "json", False):
+            from smrun.report.terminal import print_json
+
+            print_json({"error": error.message, "fix": error.fix}, masked=True)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130

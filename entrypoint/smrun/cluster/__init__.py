@@ -1,0 +1,1 @@
+"""The hosts' conversation: join, agree, heartbeat, verdict."""

@@ -1,0 +1,1 @@
+"""One module a command, each wiring together the steps that `train` uses."""

@@ -1,0 +1,54 @@
+"""A failure as data: its evidence, its diagnosis, and the verdict on the whole job."""
+
+from msgspec import Struct
+
+
+class Frame(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}, in {self.function}"
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """What one failed process left, most trustworthy first."""
+
+    # Its own record, as Python prints it: the uncaught exception with its chain, the stack of its
+    # `sys.exit` call ending in `SystemExit: n`, or faulthandler's dump.
+    record: str = ""
+    exit_code: int | None = None
+    signal: str | None = None
+    # Whether the cgroup's counter shows an out-of-memory kill; None where there is no counter.
+    oom_killed: bool | None = None
+    # The end of what it printed.
+    output: str = ""
+    # Frames under this folder are the user's.
+    code_dir: str = "/opt/ml/code"
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    # A name from the table of causes, or `unknown`.
+    cause: str
+    # The real error, quoted, with the signal's name when one ended the process.
+    error: str
+    # The last frame of the user's code.
+    frame: Frame | None = None
+    fix: str = ""
+    # The process only suffered from another one: it lost a peer, or gave up waiting for one.
+    secondary: bool = False
+    # Starting the ranks again can cure it.
+    curable: bool = False
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    """How the job ended, the same on every host."""
+
+    exit_code: int
+    # None for a success.
+    diagnosis: Diagnosis | None = None
+    host: str | None = None
+    rank: int | None = None
+    # For the log and the report only, such as the stacks of a hang grouped by place.
+    details: str = ""

@@ -1,0 +1,1 @@
+"""Config files and options become a Job, its variables and its arguments."""

@@ -1,0 +1,135 @@
+"""A training job, as one of its hosts sees it."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from smrun.job.options import Options
+
+DEFAULT_GROUP = "homogeneousCluster"
+
+
+class Paths(Struct, frozen=True):
+    """The tree under /opt/ml."""
+
+    base: Path
+    code: Path
+    # Only a job with a CheckpointConfig has a folder that is synced to S3.
+    checkpoints: Path | None = None
+
+    @property
+    def input(self) -> Path:
+        return self.base / "input"
+
+    @property
+    def config(self) -> Path:
+        return self.input / "config"
+
+    @property
+    def model(self) -> Path:
+        return self.base / "model"
+
+    @property
+    def output(self) -> Path:
+        return self.base / "output"
+
+    @property
+    def output_data(self) -> Path:
+        return self.output / "data"
+
+    @property
+    def intermediate(self) -> Path:
+        return self.output / "intermediate"
+
+    def channel(self, name: str) -> Path:
+        return self.input / "data" / name
+
+
+class Channel(
+    Struct, frozen=True, rename={"mode": "TrainingInputMode", "distribution": "S3DistributionType"}
+):
+    mode: str = "File"
+    distribution: str = "FullyReplicated"
+
+
+class Group(Struct, frozen=True, rename={"name": "instance_group_name"}):
+    name: str
+    hosts: tuple[str, ...]
+    instance_type: str = "local"
+
+
+class Resources(Struct, frozen=True):
+    """resourceconfig.json. `hosts` is sorted as text, but a group's hosts come in any order."""
+
+    current_host: str
+    hosts: tuple[str, ...]
+    current_instance_type: str = "local"
+    current_group_name: str = DEFAULT_GROUP
+    instance_groups: tuple[Group, ...] = ()
+    network_interface_name: str = "eth0"
+
+    @property
+    def group_hosts(self) -> tuple[str, ...]:
+        own = (group.hosts for group in self.instance_groups if group.name == self.current_group_name)
+        return next(own, ())
+
+
+class Distribution(Struct, frozen=True):
+    """What the estimator's `distribution=` asked for."""
+
+    mpi: bool = False
+    torch: bool = False
+    # `pytorchddp` or `smdistributed.dataparallel`, which the toolkit starts with mpirun.
+    data_parallel: bool = False
+    model_parallel: bool = False
+    processes_per_host: int | None = None
+    processes: int | None = None
+    mpi_options: str = ""
+    # The instance groups that train together; empty without any flag.
+    groups: tuple[str, ...] = ()
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    paths: Paths
+    name: str | None
+    resources: Resources
+    channels: dict[str, Channel]
+    distribution: Distribution
+    options: Options
+    # The user's hyperparameters, decoded; and the `sagemaker_*` ones.
+    hyperparameters: dict[str, Any]
+    reserved: dict[str, Any]
+    # The script, relative to `paths.code`. It may be empty when `command` runs in its place.
+    program: str
+    command: tuple[str, ...] = ()
+    # Where the code comes from: an S3 URI, a tarball or a folder.
+    source: str
+    # Relative to `paths.code`; None when the caller has installed them already.
+    requirements: str | None = "requirements.txt"
+    # Arguments that SDK v3 names in its SourceCode, which precede the hyperparameters.
+    leading_args: tuple[str, ...] = ()
+    # The files as they were read, which the SM_* variables repeat.
+    raw_resources: dict[str, Any]
+    raw_channels: dict[str, Any]
+
+    @property
+    def host(self) -> str:
+        return self.resources.current_host
+
+    @property
+    def instance_type(self) -> str:
+        return self.resources.current_instance_type
+
+    @property
+    def distribution_hosts(self) -> tuple[str, ...]:
+        """The hosts that `distribution=` covers, in the toolkit's order."""
+        if not self.resources.instance_groups:
+            return self.resources.hosts if self.distribution.groups else ()
+        by_name = {group.name: group.hosts for group in self.resources.instance_groups}
+        return tuple(host for name in self.distribution.groups for host in by_name.get(name, ()))
+
+    @property
+    def leader(self) -> str:
+        """The toolkit's `master_hostname`, which is often not algo-1."""
+        return (self.distribution_hosts or self.resources.hosts)[0]

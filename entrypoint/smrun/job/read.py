@@ -1,0 +1,181 @@
+"""Reads a Job from the config files and the environment."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, structs
+
+from smrun.base import secrets
+from smrun.base.errors import JobError
+from smrun.base.text import listed, read_text
+from smrun.job import hyperparameters as hp
+from smrun.job.model import Channel, Distribution, Job, Paths, Resources
+from smrun.job.options import is_option, read_options
+
+T = TypeVar("T")
+_CONFIG_FIX = "SageMaker writes this file. To try the image elsewhere, use `smrun run` or `smrun selftest`."
+
+
+class _SourceCode(Struct):
+    """SDK v3's sourcecode.json."""
+
+    source_dir: str | None = None
+    entry_script: str | None = None
+    requirements: str | None = None
+    args: list[str | int | float] | None = None
+
+
+def base_dir(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml").absolute()
+
+
+def _malformed(path: Path, problem: object) -> JobError:
+    return JobError(f"{path} is malformed: {problem}.", _CONFIG_FIX, cause="bad-config")
+
+
+def _load(path: Path, *, required: bool = False) -> dict[str, Any]:
+    if not path.exists():
+        if required:
+            raise JobError(f"There is no job here: {path} is missing.", _CONFIG_FIX, cause="bad-config")
+        return {}
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise _malformed(path, f"it is not JSON ({error})") from None
+    if not isinstance(data, dict):
+        raise _malformed(path, f"it must hold an object, not {type(data).__name__}")
+    return data
+
+
+def _convert(data: Mapping[str, Any], kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert({key: value for key, value in data.items() if value is not None}, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _malformed(path, error) from None
+
+
+def _resources(data: Mapping[str, Any], path: Path) -> Resources:
+    resources = _convert(data, Resources, path)
+    hosts = resources.hosts
+    if resources.current_host not in hosts:
+        raise _malformed(
+            path, f"current_host {resources.current_host!r} is not among hosts [{listed(hosts)}]"
+        )
+    if len(set(hosts)) < len(hosts):
+        raise _malformed(path, "hosts names a host twice")
+    if bad := [host for host in hosts if not host or host[0] == "-" or not host.isprintable() or " " in host]:
+        raise _malformed(path, f"{bad[0]!r} is not a host name")
+    if strangers := {host for group in resources.instance_groups for host in group.hosts} - set(hosts):
+        raise _malformed(path, f"instance_groups names {listed(sorted(strangers))}, which hosts lacks")
+    own = [group.name for group in resources.instance_groups if resources.current_host in group.hosts]
+    if resources.instance_groups and not own:
+        raise _malformed(path, f"no instance group holds {resources.current_host}")
+    return structs.replace(resources, current_group_name=own[0]) if own else resources
+
+
+def _count(settings: Mapping[str, Any], key: str) -> int | None:
+    value = settings.get(key)
+    if value in (None, 0):
+        return None
+    if not (str(value).isdecimal() and len(str(value)) < 7):
+        raise JobError(f"{key} is {value!r}.", "Set it to a whole number above 0.", cause="bad-option")
+    return int(str(value))
+
+
+def _groups(named: Any, resources: Resources) -> tuple[str, ...]:
+    known = [group.name for group in resources.instance_groups] or [resources.current_group_name]
+    if not isinstance(named, list) or any(name not in known for name in named):
+        raise JobError(
+            f"sagemaker_distribution_instance_groups is {named!r}.",
+            f"Name some of the job's groups in distribution['instance_groups']: {listed(known)}.",
+            cause="bad-option",
+        )
+    return tuple(dict.fromkeys(named))
+
+
+def _distribution(given: Mapping[str, Any], v3: Mapping[str, Any], resources: Resources) -> Distribution:
+    def on(name: str) -> bool:
+        return hp.is_on(given.get(f"sagemaker_{name}_enabled"))
+
+    # distributed.json has no class name: only its keys tell MPI from Torchrun.
+    v3_mpi = "mpi_additional_options" in v3
+    mpi, torch = on("mpi") or v3_mpi, on("torch_distributed") or (bool(v3) and not v3_mpi)
+    data_parallel = on("distributed_dataparallel") or on("pytorch_ddp")
+    options = given.get(
+        "sagemaker_mpi_custom_mpi_options" if mpi else "sagemaker_distributed_dataparallel_custom_mpi_options"
+    )
+    v3_options = v3.get("mpi_additional_options")
+    if isinstance(v3_options, list):
+        options = " ".join(map(str, v3_options))
+    default_groups = [resources.current_group_name] if mpi or torch or data_parallel else []
+    return Distribution(
+        mpi=mpi,
+        torch=torch,
+        data_parallel=data_parallel,
+        model_parallel=bool(v3.get("smp")) or ((mpi or torch) and bool(given.get("mp_parameters"))),
+        processes_per_host=_count(given, "sagemaker_mpi_num_of_processes_per_host")
+        or _count(v3, "process_count_per_node"),
+        processes=_count(given, "sagemaker_mpi_num_processes"),
+        mpi_options=str(options or ""),
+        groups=_groups(given.get("sagemaker_distribution_instance_groups") or default_groups, resources),
+    )
+
+
+def _check_passable(given: Mapping[str, Any], channels: Mapping[str, Any]) -> None:
+    """Refuses what no argument or variable can carry."""
+    for key, value in {**dict.fromkeys(channels), **given}.items():
+        text = key + hp.as_argument(value)
+        try:
+            problem = "holds a NUL character" if b"\0" in text.encode() else ""
+        except UnicodeEncodeError:
+            problem = "is not valid Unicode"
+        if not key:
+            problem = "has no name"
+        elif len(text) > 30_000:
+            problem = f"has {len(text):,} characters, past the limit of 30,000"
+        if problem:
+            raise JobError(
+                f"The hyperparameter or channel {key[:80]!r} {problem}.",
+                "Change it, or put its value in a file in the source folder.",
+                cause="bad-hyperparameter",
+            )
+
+
+def read_job(environ: Mapping[str, str], command: Sequence[str] = ()) -> Job:
+    base = base_dir(environ)
+    paths = Paths(base, base / "code")
+    secrets.remember(environ)
+    raw_resources = _load(paths.config / "resourceconfig.json", required=True)
+    resources = _resources(raw_resources, paths.config / "resourceconfig.json")
+    given = {key: hp.decode(value) for key, value in _load(paths.config / "hyperparameters.json").items()}
+    secrets.remember(given)
+    raw_channels = _load(paths.config / "inputdataconfig.json")
+    _check_passable(given, raw_channels)
+    checkpoints = _load(paths.config / "checkpointconfig.json").get("LocalPath")
+    drivers = paths.channel("sm_drivers")
+    v3 = _convert(_load(drivers / "sourcecode.json"), _SourceCode, drivers / "sourcecode.json")
+
+    # SDK v3's start script has unpacked its source in the `code` channel and installed what it names.
+    code = paths.channel("code") if v3.source_dir else paths.code
+    program = environ.get("SAGEMAKER_PROGRAM") or given.get("sagemaker_program") or v3.entry_script or ""
+    source = given.get("sagemaker_submit_directory") or environ.get("SAGEMAKER_SUBMIT_DIRECTORY") or code
+    return Job(
+        paths=Paths(base, code, Path(str(checkpoints)) if checkpoints else None),
+        name=environ.get("TRAINING_JOB_NAME") or None,
+        resources=resources,
+        channels=_convert(raw_channels, dict[str, Channel], paths.config / "inputdataconfig.json"),
+        distribution=_distribution(given, _load(drivers / "distributed.json"), resources),
+        options=read_options(given, environ),
+        hyperparameters={k: v for k, v in given.items() if not hp.is_reserved(k) and not is_option(k)},
+        reserved={key: value for key, value in given.items() if key.startswith("sagemaker_")},
+        program=str(program),
+        command=tuple(command),
+        source=str(source),
+        requirements=None if v3.requirements else "requirements.txt",
+        leading_args=tuple(map(str, v3.args or ())),
+        raw_resources=raw_resources,
+        raw_channels=raw_channels,
+    )

@@ -1,0 +1,1 @@
+"""Job + Machine + Script -> Plan. One module a launcher."""

@@ -1,0 +1,1 @@
+"""What is really here: GPUs, driver, memory, disks, EFA and the installed stack."""

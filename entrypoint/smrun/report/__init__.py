@@ -1,0 +1,1 @@
+"""What people read: the terminal, the failure file, report.json and report.html."""

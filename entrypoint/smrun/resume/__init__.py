@@ -1,0 +1,1 @@
+"""Finds the newest checkpoint that the whole job can resume from."""

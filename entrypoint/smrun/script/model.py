@@ -1,0 +1,70 @@
+"""What reading the entry point, and the user's own modules that it imports, tells the launcher."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Trait = Literal[
+    # mp.spawn, or a subprocess that runs torchrun, accelerate, deepspeed or mpirun.
+    "starts_workers",
+    # Works out its own ranks from SM_HOSTS or SM_CURRENT_HOST, and so expects one process a host.
+    "ranks_from_hosts",
+    "mpi4py",
+    "smddp",
+    # Accelerator or PartialState; the Hugging Face Trainer or one of TRL's.
+    "accelerate",
+    "trainer",
+    # A Lightning Trainer, Fabric or LightningCLI that may use several devices; one held to `devices=1`.
+    "lightning",
+    "lightning_one_device",
+    # PL_TRAINER_DEVICES or PL_TRAINER_NUM_NODES would reach a Trainer and override nothing that it passes.
+    "lightning_devices_free",
+    "lightning_nodes_free",
+    # Anything else that forms a process group: init_process_group, init_device_mesh, deepspeed.initialize.
+    "process_group",
+    # init_process_group with no `rank=`, so that it needs RANK and WORLD_SIZE.
+    "group_from_env",
+    # Every group that the script forms names gloo.
+    "gloo_only",
+    # device_map="auto" and its kin, also as TRL's default when given a model's name.
+    "spread_model",
+    "fixed_gpu",
+    # Runs pip or uv itself.
+    "installs",
+    "hydra",
+]
+
+
+class Place(Struct, frozen=True):
+    """Where a trait shows, and the code that shows it in a few words, such as `mp.spawn`."""
+
+    file: str
+    line: int
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.file}:{self.line}"
+
+
+class Import(Struct, frozen=True):
+    """An import of something that is neither the standard library nor the user's own."""
+
+    module: str
+    names: tuple[str, ...]
+    place: Place
+    # It runs whenever the script does: outside any function, `try` or condition.
+    certain: bool
+
+
+class Script(Struct, frozen=True, kw_only=True):
+    # `module` is an entry point beside a setup.py, run with `python -m`. `shell` is any other executable.
+    kind: Literal["python", "module", "shell"] = "python"
+    traits: dict[Trait, Place] = {}
+    imports: tuple[Import, ...] = ()
+    # False when some of the code could not be read, so that a missing trait or import proves nothing.
+    complete: bool = True
+    # Hub model ids that the script passes to `from_pretrained` as constants or argument defaults.
+    hub_models: tuple[str, ...] = ()
+
+    def first(self, *traits: Trait) -> Place | None:
+        return next((self.traits[trait] for trait in traits if trait in self.traits), None)

@@ -1,0 +1,1 @@
+"""Stages the user's code and installs its requirements."""

@@ -1,0 +1,1 @@
+"""Processes, signals, output and the watchdog."""
