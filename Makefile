@@ -14,6 +14,7 @@ $(BIN)/uv:
 
 $(READY): $(LOCKS) pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(addprefix -r ,$(LOCKS)) -e .
+	cp constraints/cu130.txt $(VENV)/smrun-lock.txt
 	touch $@
 
 # Keeps the versions that still fit. `make lock UPGRADE=--upgrade` takes the newest.
@@ -36,3 +37,5 @@ test: $(READY)
 
 test-full: $(READY)
 	$(BIN)/pytest
+
+-include image.mk
