@@ -1,0 +1,79 @@
+"""The checkpoint that all hosts can resume from."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+
+from smrun.base.text import listed
+from smrun.resume.model import Checkpoint, Choice
+
+__all__ = ["Choice", "choose", "newest"]
+
+_SEPARATE_DISKS = "Hosts have separate disks, and S3 brings their files together only when a job starts."
+
+
+def newest(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """By step where there is one, since a file restored from S3 has the time of its download.
+
+    A loose torch.save file may be anything, such as a cached data set, so it counts only among its like.
+    """
+    pool = [each for each in checkpoints if each.kind != "torch"] or checkpoints
+    stepped = [each for each in pool if each.step is not None]
+    last = [max(stepped, key=lambda each: (each.step, each.mtime, each.path))] if stepped else []
+    unstepped = [each for each in pool if each.step is None]
+    return max(last + unstepped, key=lambda each: (each.mtime, each.path), default=None)
+
+
+def _torn(host: str, torn: Checkpoint, chosen: Checkpoint | None) -> str:
+    text = f"The checkpoint {torn.path} on {host} is incomplete: {torn.problem}."
+    if torn.kind == "trainer" and PurePosixPath(torn.path).name.startswith("checkpoint-"):
+        text += " get_last_checkpoint and resume_from_checkpoint=True would pick it."
+    where = f"names {chosen.path}" if chosen else "is unset, so that the script starts afresh"
+    return f"{text} Resume from SMRUN_RESUME_FROM, which {where}."
+
+
+def _uneven(ahead: Checkpoint, lacking: Sequence[str], chosen: Checkpoint | None) -> str:
+    if chosen:
+        text = f"The newest checkpoint in common is {chosen.path}: {ahead.path} is"
+    else:
+        text = f"The hosts hold no checkpoint in common: {ahead.path} is"
+    text += f" not complete on {listed(lacking)}. {_SEPARATE_DISKS}"
+    if ahead.kind == "trainer":
+        text += " The Trainer saves the model on the first host alone unless save_on_each_node=True."
+    return text
+
+
+def choose(by_host: Mapping[str, Sequence[Checkpoint]]) -> Choice:
+    """The newest checkpoint that is complete on every host, and why a newer one was passed over."""
+    whole = {host: {each.path for each in found if each.complete} for host, found in by_host.items()}
+    # One record for a path, and so one clock where possible: that of the first host that has it.
+    records: dict[str, Checkpoint] = {}
+    for host in sorted(by_host):
+        for each in by_host[host]:
+            records.setdefault(each.path, each)
+    chosen = newest([each for each in records.values() if all(each.path in own for own in whole.values())])
+
+    def ahead(paths: set[str]) -> Checkpoint | None:
+        found = newest([records[path] for path in paths] + ([chosen] if chosen else []))
+        if (
+            found is None
+            or found is chosen
+            or (chosen and found.step is not None and found.step == chosen.step)
+        ):
+            return None
+        return found
+
+    warnings = []
+    somewhere = set().union(*whole.values())
+    if torn := ahead(records.keys() - somewhere):
+        copies = [
+            (host, each) for host in sorted(by_host) for each in by_host[host] if each.path == torn.path
+        ]
+        host, copy = min(copies, key=lambda pair: pair[1].share)
+        if any(each.share for _, each in copies) and not copy.share and len(by_host) > 1:
+            warnings.append(_torn(host, copy, chosen) + f" Other hosts hold parts of it. {_SEPARATE_DISKS}")
+        else:
+            warnings.append(_torn(host, copy, chosen))
+    if uneven := ahead(somewhere):
+        lacking = [host for host in sorted(whole) if uneven.path not in whole[host]]
+        warnings.append(_uneven(uneven, lacking, chosen))
+    return Choice(chosen.path if chosen else None, tuple(warnings))
