@@ -1,0 +1,152 @@
+"""What the rest of smrun sees of the other hosts. A thread carries the messages: see `star.py`."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from smrun.cluster.messages import NOTHING, VERDICT, Beat, job_token
+from smrun.diagnose.model import Verdict
+
+OfferT = TypeVar("OfferT")
+T = TypeVar("T")
+
+
+class Ended(Exception):
+    """The job has its verdict, so there is nothing left to wait for."""
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    job_name: str | None
+    host: str
+    hosts: Sequence[str]
+    leader: str
+    port: int
+    join_timeout: float = 900
+    peer_timeout: float = 60
+
+
+class Bell:
+    """Wakes a thread that waits in `poll`."""
+
+    def __init__(self) -> None:
+        self.fd, self.write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self.write_fd, b"\0")
+
+    def clear(self) -> bytes:
+        try:
+            return os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return b""
+
+
+class Cluster:
+    """This host's place in the star. With one host it opens no socket and starts no thread."""
+
+    def __init__(self, settings: Settings, on_change: Callable[[], None] = lambda: None) -> None:
+        self.settings = settings
+        self.host, self.hosts = settings.host, tuple(settings.hosts)
+        self.is_leader = settings.host == settings.leader
+        # Guards all that follows, which the carrying thread shares.
+        self.changed = threading.Condition()
+        self.own = Beat(token=job_token(settings.job_name, settings.hosts), host=self.host, serial=0)
+        # On the leader: each host's latest message, and when it came.
+        self.beats: dict[str, tuple[Beat, float]] = {}
+        self.decisions: dict[str, Raw] = {}
+        self.bell = Bell()
+        self._on_change = on_change
+        self._thread: threading.Thread | None = None
+        if len(self.hosts) > 1:
+            from smrun.cluster.star import carrier
+
+            self._thread = threading.Thread(target=carrier(self), name="cluster", daemon=True)
+            self._thread.start()
+
+    def notify(self) -> None:
+        self.changed.notify_all()
+        self._on_change()
+
+    def _say(self, **fields: Any) -> None:
+        with self.changed:
+            self.own = msgspec.structs.replace(self.own, **fields)
+            self.beats[self.host] = (self.own, time.monotonic())
+        self.bell.ring()
+
+    def announce(self, name: str, decision: object) -> None:
+        """The leader tells all hosts. The first decision of a name stands."""
+        with self.changed:
+            self.decisions.setdefault(name, Raw(msgspec.json.encode(decision)))
+            self.notify()
+        self.bell.ring()
+
+    def heard(self, name: str, kind: type[T]) -> T | None:
+        raw = self.decisions.get(name)
+        return None if raw is None else msgspec.json.decode(raw, type=kind)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.heard(VERDICT, Verdict)
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        """The carrier's deadlines bound this wait: a host that is absent or lost brings a verdict."""
+        with self.changed:
+            self.changed.wait_for(lambda: ready() or VERDICT in self.decisions)
+            if VERDICT in self.decisions:
+                raise Ended
+
+    def agree(
+        self,
+        step: str,
+        offer: OfferT,
+        decide: Callable[[dict[str, OfferT]], T],
+        offer_type: Any,
+        decision_type: Any,
+    ) -> T:
+        """Waits for every host's offer, and returns on all of them what the leader decides from those."""
+        self._say(step=step, offer=Raw(msgspec.json.encode(offer)))
+        if self.is_leader:
+            self._wait(lambda: sum(beat.step == step for beat, _ in self.beats.values()) == len(self.hosts))
+            offers = {
+                host: msgspec.json.decode(self.beats[host][0].offer, type=offer_type) for host in self.hosts
+            }
+            self.announce(step, decide(offers))
+        self._wait(lambda: step in self.decisions)
+        with self.changed:
+            self.own = msgspec.structs.replace(self.own, step="", offer=NOTHING)
+        decision: T = msgspec.json.decode(self.decisions[step], type=decision_type)
+        return decision
+
+    def publish(self, status: object) -> None:
+        """Replaces what the leader knows of this host's progress."""
+        self._say(status=Raw(msgspec.json.encode(status)))
+
+    def statuses(self) -> dict[str, tuple[Raw, float]]:
+        """On the leader: what each host last published, and when that came, on the leader's clock."""
+        with self.changed:
+            return {
+                host: (beat.status, at) for host, (beat, at) in self.beats.items() if beat.status != NOTHING
+            }
+
+    def abort(self, verdict: Verdict) -> Verdict:
+        """Asks to end the job. Returns the verdict that stands, which is another host's if that came first."""
+        if self.is_leader:
+            self.announce(VERDICT, verdict)
+        else:
+            self._say(abort=verdict)
+        with contextlib.suppress(Ended):
+            self._wait(lambda: False)
+        return self.verdict or verdict
+
+    def leave(self) -> None:
+        """Returns once every host that can be reached has written its results."""
+        self._say(done=True)
+        if self._thread:
+            self._thread.join()

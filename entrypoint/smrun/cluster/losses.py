@@ -1,0 +1,70 @@
+"""Decides when a host is absent or lost, and when it is no longer worth waiting for."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from smrun.base.text import listed
+from smrun.diagnose.model import Diagnosis, Verdict
+
+if TYPE_CHECKING:
+    from smrun.cluster.link import Settings
+
+# A host that is alive dials again within a second of a reset.
+CLOSED_S = 5
+# A failed job waits this long from its start for late hosts, so that they learn the cause too.
+LATE_S = 20
+_SILENT_AFTER_FAILURE_S = 2.5
+
+
+class Peer(Struct, frozen=True):
+    heard_at: float | None = None
+    closed_at: float | None = None
+
+    def closed(self, now: float) -> "Peer":
+        return self if self.heard_at is None or self.closed_at is not None else Peer(self.heard_at, now)
+
+
+def _loss(peer: Peer, now: float, peer_timeout: float) -> str | None:
+    if peer.closed_at is not None and now - peer.closed_at > CLOSED_S:
+        return "its connection closed, so its container has stopped or died"
+    if peer.heard_at is not None and now - peer.heard_at > peer_timeout:
+        return f"it was silent for {peer_timeout:g} s, so it has died or frozen, or the link to it is cut"
+    return None
+
+
+def judge(peers: Mapping[str, Peer], now: float, started: float, settings: "Settings") -> Verdict | None:
+    for host, peer in peers.items():
+        if why := _loss(peer, now, settings.peer_timeout):
+            fix = (
+                f"Read the end of {host}'s log stream. If it shows no error, the instance or the network failed: "
+                "run the job again, with checkpoints. smrun_peer_timeout sets how long a silence may last."
+            )
+            error = f"Lost host {host}{' (the leader)' if host == settings.leader else ''}: {why}."
+            return Verdict(
+                exit_code=1, host=host, diagnosis=Diagnosis(cause="host-lost", error=error, fix=fix)
+            )
+    absent = [host for host, peer in peers.items() if peer.heard_at is None]
+    if absent and now - started > settings.join_timeout:
+        error = (
+            f"{listed(absent)} never joined the job: no contact within {settings.join_timeout:g} s "
+            f"on port {settings.port} of the leader, {settings.leader}."
+        )
+        fix = (
+            "With a VPC, the security group must allow all traffic from itself. "
+            "If the host only starts late, raise smrun_join_timeout."
+        )
+        diagnosis = Diagnosis(cause="rendezvous-failure", error=error, fix=fix)
+        return Verdict(exit_code=1, host=absent[0], diagnosis=diagnosis)
+    return None
+
+
+def worth_waiting_for(peer: Peer, verdict: Verdict, now: float, started: float, settings: "Settings") -> bool:
+    """Whether a host may yet learn the verdict. Leaving early would turn a success into a lost leader."""
+    if peer.heard_at is None:
+        stopped = verdict.diagnosis is not None and verdict.diagnosis.cause == "stopped"
+        return not stopped and now - started < min(LATE_S, settings.join_timeout)
+    if verdict.exit_code:
+        return peer.closed_at is None and now - peer.heard_at < _SILENT_AFTER_FAILURE_S
+    return _loss(peer, now, settings.peer_timeout) is None

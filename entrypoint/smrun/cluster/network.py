@@ -1,0 +1,65 @@
+"""Addresses, interfaces and ports. Nothing here depends on `gethostname()`."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Sequence
+
+_LOOKUP_TIMEOUT_S = 2
+
+
+def resolve(host: str) -> str | None:
+    """A host's IPv4 address. Names may not resolve at first, and a resolver may not answer at all."""
+    found: list[str] = []
+
+    def look_up() -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            found.append(socket.gethostbyname(host))
+
+    thread = threading.Thread(target=look_up, daemon=True)
+    thread.start()
+    thread.join(_LOOKUP_TIMEOUT_S)
+    return found[0] if found else None
+
+
+def is_loopback(address: str | None) -> bool:
+    return address is not None and address.startswith("127.")
+
+
+def listening_address(host: str, peers: Sequence[str]) -> str:
+    """Loopback for a rehearsal on one machine. A job's container has only the job's networks, so all of them."""
+    own = resolve(host)
+    return (
+        own if own and is_loopback(own) and all(is_loopback(resolve(peer)) for peer in peers) else "0.0.0.0"
+    )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+def source_address(target: str) -> str | None:
+    """The local address that traffic to `target` would leave from. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.connect((target, 9))
+        return str(probe.getsockname()[0])
+    return None
+
+
+def interface(named: str, peer: str | None) -> str:
+    """The interface that reaches `peer`: normally the job's, but local mode names one that does not exist."""
+    import psutil
+
+    addresses = {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    target = resolve(peer) if peer else None
+    if is_loopback(target):
+        return "lo"
+    if addresses.get(named):
+        return named
+    source = source_address(target) if target else None
+    return next((name for name, own in addresses.items() if source in own), "lo")

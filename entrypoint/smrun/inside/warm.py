@@ -1,0 +1,120 @@
+"""Imports torch once, forks the probes from that, and at last becomes torchrun or accelerate.
+
+Importing torch is most of a job's start-up time. CUDA is never initialised here, so forks may use it.
+Requests and replies are lines of JSON on the socket whose descriptor is the first argument.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+PROBES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "probes")
+PR_SET_PDEATHSIG = 1
+OUTPUT_KEPT = 16_384
+
+
+def tail(fd: int, most: int) -> str:
+    size = os.fstat(fd).st_size
+    text = os.pread(fd, most, max(size - most, 0)).decode(errors="replace")
+    os.close(fd)
+    return text
+
+
+def probe_child(probe: dict[str, Any], result: int, output: int) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.environ.update(probe["env"])
+        try:
+            run = runpy.run_path(os.path.join(PROBES, probe["name"] + ".py"))["run"]
+            outcome = json.dumps({"value": run(**probe["args"])})
+        except BaseException:
+            outcome = json.dumps({"error": traceback.format_exc()})
+        os.write(result, outcome.encode())
+        sys.stdout.flush()
+    finally:
+        # A half-formed process group can hang in its destructor.
+        os._exit(0)
+
+
+def wait_until(pid: int, deadline: float) -> int | None:
+    while True:
+        done, status = os.waitpid(pid, os.WNOHANG)
+        if done:
+            return status
+        if time.monotonic() > deadline:
+            # Not awaited: a process stuck in the GPU driver outlives SIGKILL.
+            os.kill(pid, signal.SIGKILL)
+            return None
+        select.select([], [], [], 0.005)
+
+
+def run_probes(probes: list[dict[str, Any]], torch_error: str) -> list[dict[str, Any]]:
+    started, children = time.monotonic(), []
+    for probe in probes:
+        result, output = os.memfd_create("result"), os.memfd_create("output")
+        pid = os.fork()
+        if pid == 0:
+            probe_child(probe, result, output)
+        children.append((pid, started + probe["timeout"], result, output))
+    outcomes = []
+    for pid, deadline, result, output in children:
+        status = wait_until(pid, deadline)
+        text = tail(result, 1 << 24)
+        outcome: dict[str, Any]
+        if status is None:
+            outcome = {"timed_out": True}
+        elif os.WIFSIGNALED(status):
+            outcome = {"signal": signal.Signals(os.WTERMSIG(status)).name}
+        else:
+            outcome = json.loads(text) if text else {"error": f"exited with code {os.WEXITSTATUS(status)}"}
+        outcomes.append({**outcome, "torch_error": torch_error, "output": tail(output, OUTPUT_KEPT)})
+    return outcomes
+
+
+def become_launcher(request: dict[str, Any], output: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.argv = request["argv"]
+    runpy.run_module(request["module"], run_name="__main__")
+
+
+def main() -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    output = int(sys.argv[2])
+    os.set_inheritable(output, False)
+    if sys.path[0] == os.path.dirname(PROBES):
+        del sys.path[0]
+    torch_error = ""
+    try:
+        import torch  # noqa: F401
+    except BaseException:
+        torch_error = traceback.format_exc()
+    with contextlib.suppress(BrokenPipeError):
+        channel.sendall(b"{}\n")
+    for line in channel.makefile("rb"):
+        request = json.loads(line)
+        if "module" in request:
+            channel.close()
+            become_launcher(request, output)
+            return
+        channel.sendall(json.dumps(run_probes(request["probes"], torch_error)).encode() + b"\n")
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
