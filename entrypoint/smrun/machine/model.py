@@ -14,6 +14,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     memory: int = 0
     memory_used: int = 0
     uncorrected_ecc: int = 0
+    # The UUIDs of its MIG instances, when it is split.
+    mig: tuple[str, ...] = ()
+    # Why NVML lists it and yet cannot read it.
+    error: str = ""
 
 
 class Machine(Struct, frozen=True, kw_only=True):
@@ -25,6 +29,18 @@ class Machine(Struct, frozen=True, kw_only=True):
     # Why NVML gave no answer.
     nvml_error: str = ""
     efa_devices: tuple[str, ...] = ()
+    # NCCL's plugin for EFA, where one is installed; and whether the image was built to have it.
+    efa_plugin: Path | None = None
+    built_with_efa: bool = False
+    # The driver version of the CUDA compat libraries, where they are installed.
+    compat_driver: str = ""
+    # Bytes of RAM within the container's limit; 0 when unknown.
+    memory: int = 0
+    memory_available: int = 0
+    # The size of /dev/shm; None when there is none that can be written.
+    shm: int | None = None
+    # The soft limit, which the ranks inherit; 0 when unknown or unlimited.
+    open_files: int = 0
 
 
 class Package(Struct, frozen=True):
@@ -43,6 +59,9 @@ class Stack(Struct, frozen=True, kw_only=True):
     markers: dict[str, str] = {}
     # By canonical name.
     packages: dict[str, Package] = {}
+    prefix: Path | None = None
+    # The CUDA release that torch was built for, such as "13.0"; empty for a CPU build, and without torch.
+    cuda: str = ""
 
     @property
     def versions(self) -> dict[str, str]:

@@ -1,0 +1,77 @@
+"""The variables that fit a job to this machine. The user's own always win."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from smrun.job.model import Job
+from smrun.machine import cuda
+from smrun.machine.model import Machine, Stack
+from smrun.machine.stack import in_image
+
+# On SageMaker /tmp is on the job's volume, while the home folder shares a small disk with the image.
+ROOMY_CACHE = Path("/tmp/smrun-cache")
+WARM_POOL = "SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY"
+
+
+class Cache(Struct, frozen=True):
+    variable: str
+    folder: str
+    # Another variable by which the user may have placed it.
+    also: str = "XDG_CACHE_HOME"
+    # An image may have models baked in at ~/.cache/<folder>, which moving the cache would hide.
+    may_be_baked: bool = False
+    warm_pool: bool = True
+
+
+CACHES = (
+    Cache("HF_HOME", "huggingface", may_be_baked=True),
+    Cache("TORCH_HOME", "torch", may_be_baked=True),
+    Cache("PIP_CACHE_DIR", "pip"),
+    Cache("UV_CACHE_DIR", "uv"),
+    Cache("TRITON_CACHE_DIR", "triton", also="TRITON_HOME"),
+    Cache("TORCHINDUCTOR_CACHE_DIR", "inductor", also="TMPDIR"),
+    # A job that is stopped while it compiles leaves a lock file, on which the next would wait for ever.
+    Cache("TORCH_EXTENSIONS_DIR", "torch_extensions", may_be_baked=True, warm_pool=False),
+)
+
+
+def home_cache(environ: Mapping[str, str]) -> Path:
+    home = environ.get("HOME") or os.path.expanduser("~")
+    return Path(environ.get("XDG_CACHE_HOME") or f"{home}/.cache")
+
+
+def _holds_files(folder: Path) -> bool:
+    return any(files for _, _, files in os.walk(folder))
+
+
+def _caches(environ: Mapping[str, str]) -> dict[str, str]:
+    warm = environ.get(WARM_POOL)
+    if not (warm or environ.get("TRAINING_JOB_ARN") or in_image()):
+        return {}
+    return {
+        cache.variable: str((Path(warm) if warm and cache.warm_pool else ROOMY_CACHE) / cache.folder)
+        for cache in CACHES
+        if cache.variable not in environ
+        and not environ.get(cache.also)
+        and not (cache.may_be_baked and _holds_files(home_cache(environ) / cache.folder))
+    }
+
+
+def needs_compat(machine: Machine, stack: Stack) -> bool:
+    """Only for a driver that is too old: the compat libraries break a newer one, and some cards."""
+    driver = cuda.numbers(machine.driver)
+    if not (driver and stack.cuda and driver < cuda.numbers(machine.compat_driver)):
+        return False
+    oldest = cuda.oldest_driver(stack.cuda)
+    return oldest is None or driver < cuda.numbers(oldest)
+
+
+def host_variables(job: Job, machine: Machine, stack: Stack, environ: Mapping[str, str]) -> dict[str, str]:
+    added = _caches(environ)
+    folders = [folder for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    if needs_compat(machine, stack) and folders[:1] != [str(cuda.COMPAT_FOLDER)]:
+        added["LD_LIBRARY_PATH"] = ":".join([str(cuda.COMPAT_FOLDER), *folders])
+    return added

@@ -1,0 +1,113 @@
+"""Asks NVIDIA's management library, which may be absent, broken or stuck in the kernel."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from smrun.machine.model import Gpu
+
+T = TypeVar("T")
+
+
+class NvmlError(Exception):
+    """NVML gave no answer."""
+
+
+@functools.cache
+def _library() -> Any:
+    """Stays initialised: without a persistence daemon, each start takes seconds on a large host."""
+    try:
+        # The bindings take 50 ms to import, which a host without a driver is spared.
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        raise NvmlError("the NVIDIA driver's libnvidia-ml.so.1 is not here") from None
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
+_stuck: list[threading.Thread] = []
+
+
+def ask(question: Callable[[Any], T], timeout: float) -> T:
+    """Calls `question(pynvml)` in a thread that is abandoned at the deadline."""
+    answers: list[T] = []
+    errors: list[Exception] = []
+
+    def work() -> None:
+        try:
+            answers.append(question(_library()))
+        except Exception as error:
+            errors.append(error)
+
+    if any(thread.is_alive() for thread in _stuck):
+        raise NvmlError("NVML has not answered an earlier call")
+    thread = threading.Thread(target=work, name="nvml", daemon=True)
+    thread.start()
+    thread.join(timeout)
+    if answers:
+        return answers[0]
+    if errors:
+        raise NvmlError(str(errors[0]) or type(errors[0]).__name__)
+    _stuck[:] = [thread]
+    raise NvmlError(f"NVML did not answer within {timeout:g} s")
+
+
+def _optional(nvml: Any, read: Callable[[], T], default: T) -> T:
+    """For what some cards and drivers do not support."""
+    try:
+        return read()
+    except nvml.NVMLError:
+        return default
+
+
+def memory(nvml: Any, handle: Any) -> tuple[int, int]:
+    """Total and used bytes. The first form of the call counts what the driver reserves as used."""
+    info = _optional(nvml, lambda: nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2), None)
+    info = info or _optional(nvml, lambda: nvml.nvmlDeviceGetMemoryInfo(handle), None)
+    return (info.total, info.used) if info else (0, 0)
+
+
+def _mig_instances(nvml: Any, handle: Any) -> tuple[str, ...]:
+    if not nvml.nvmlDeviceGetMigMode(handle)[0]:
+        return ()
+    uuids = []
+    for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            uuids.append(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)))
+        except nvml.NVMLError_NotFound:
+            continue
+    return tuple(uuids)
+
+
+def _gpu(nvml: Any, index: int) -> Gpu:
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    total, used = memory(nvml, handle)
+    # Errors since the driver was loaded. The lifetime count includes pages that were retired long ago.
+    ecc = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+    return Gpu(
+        index=index,
+        name=nvml.nvmlDeviceGetName(handle),
+        uuid=_optional(nvml, lambda: nvml.nvmlDeviceGetUUID(handle), ""),
+        capability=_optional(nvml, lambda: nvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0)),
+        memory=total,
+        memory_used=used,
+        uncorrected_ecc=_optional(nvml, lambda: nvml.nvmlDeviceGetTotalEccErrors(handle, *ecc), 0),
+        mig=_optional(nvml, lambda: _mig_instances(nvml, handle), ()),
+    )
+
+
+def inventory(nvml: Any) -> tuple[str, tuple[Gpu, ...]]:
+    """The driver's version and the GPUs."""
+    gpus = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            gpus.append(_gpu(nvml, index))
+        except nvml.NVMLError_NoPermission:
+            continue  # Another container's, which CUDA does not count either.
+        except nvml.NVMLError as error:
+            gpus.append(Gpu(index=index, name="unreadable GPU", error=str(error)))
+    return nvml.nvmlSystemGetDriverVersion(), tuple(gpus)
