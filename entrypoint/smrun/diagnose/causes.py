@@ -18,3 +18,8 @@ def known(name: str, error: str, frame: Frame | None = None) -> Diagnosis:
     """The diagnosis for a cause that the supervisor has established by itself."""
     curable = name in ("hang", "collective-timeout", "host-lost")
     return Diagnosis(cause=name, error=error, frame=frame, fix=_FIXES[name], curable=curable)
+
+
+def is_import_failure(diagnosis: Diagnosis) -> bool:
+    """Whether a package that was added, moved or removed could explain it."""
+    return diagnosis.error.startswith(("ImportError", "ModuleNotFoundError"))

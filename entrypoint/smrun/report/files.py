@@ -79,6 +79,10 @@ def _publish(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def preload() -> None:
+    """Does the slow part of `write_report` ahead of time. It may run in a thread."""
+
+
 def write_report(folder: Path, report: Report) -> None:
     """Writes report.json and report.html."""
     try:

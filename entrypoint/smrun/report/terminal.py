@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -16,6 +17,29 @@ _COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"
 def print_json(data: Any, *, masked: bool) -> None:
     plain = msgspec.to_builtins(data, enc_hook=str)
     print(json.dumps(mask_data(plain) if masked else plain, indent=2))
+
+
+@contextmanager
+def progress(text: str) -> Iterator[None]:
+    """A spinner while the block runs, when stderr is a terminal. It leaves nothing behind."""
+    if not sys.stderr.isatty():
+        yield
+        return
+
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    # Left to itself, rich would send what the block prints to stderr, a command's JSON included.
+    with Live(
+        Spinner("dots", Text(mask(text))),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=8,
+    ):
+        yield
 
 
 def _joined(*parts: str) -> str:
