@@ -1,0 +1,89 @@
+"""Finds and reads the user's accelerate config."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+from smrun.base.errors import JobError
+from smrun.base.text import MIB, listed, nearest, read_text
+
+_FOLDERS = ("", "config", "configs", "conf", "accelerate", "accelerate_config", "accelerate_configs")
+_USUAL_NAME = re.compile(r"(accelerate([-_.].*)?|default_config)\.(ya?ml|json)", re.IGNORECASE)
+_TELLING_KEY = re.compile(
+    r"""(^|[{,])\s*["']?(distributed_type|compute_environment)["']?\s*:""", re.MULTILINE
+)
+_MOST_FILES = 200
+
+
+def _is_config(path: Path) -> bool:
+    if path.suffix.lower() not in (".yaml", ".yml") and not _USUAL_NAME.fullmatch(path.name):
+        return False
+    with contextlib.suppress(JobError):
+        return path.is_file() and bool(_TELLING_KEY.search(read_text(path, MIB)))
+    return False
+
+
+def all_configs(code_dir: Path, program: str) -> list[Path]:
+    """Those beside the script, at the top of the source, and in the usual folders under both."""
+    files: list[Path] = []
+    for root in dict.fromkeys([(code_dir / program).parent if program else code_dir, code_dir]):
+        for name in _FOLDERS:
+            with contextlib.suppress(OSError):
+                named = sorted((root / name).iterdir())
+                files += [path for path in named if path.suffix.lower() in (".yaml", ".yml", ".json")]
+    found = filter(_is_config, list(dict.fromkeys(files))[:_MOST_FILES])
+    return [path.relative_to(code_dir) for path in found if path.is_relative_to(code_dir)]
+
+
+def find_config(code_dir: Path, program: str) -> Path | None:
+    """The config that convention points to, relative to `code_dir`. Among equals none is guessed."""
+    found = all_configs(code_dir, program)
+    near = [path for path in found if path.parent in (Path(), Path(program).parent)]
+    for pool in (
+        [path for path in near if path.stem.lower() in ("accelerate_config", "accelerate")][:1],
+        [path for path in near if _USUAL_NAME.fullmatch(path.name)],
+        [path for path in found if _USUAL_NAME.fullmatch(path.name)],
+        near,
+        [path for path in found if path.parent.name.startswith("accelerate")],
+    ):
+        if pool:
+            return pool[0] if len(pool) == 1 else None
+    return None
+
+
+def named_config(code_dir: Path, program: str, name: str) -> Path:
+    for path in (Path(name), Path(program).parent / name):
+        if (code_dir / path).is_file():
+            return path
+    found = [str(path) for path in all_configs(code_dir, program)]
+    close = nearest(name, found) or found
+    raise JobError(
+        f"smrun_accelerate_config is {name!r}, which is not a file in the source folder.",
+        f"Did you mean {listed(close)}?" if close else "Give its path relative to source_dir.",
+        cause="bad-option",
+    )
+
+
+def read_config(code_dir: Path, name: Path) -> dict[str, Any]:
+    import yaml
+
+    fix = "Correct it, or write a new one with `accelerate config`."
+    try:
+        # JSON may be indented with tabs, which YAML forbids.
+        text = read_text(code_dir / name, MIB)
+        config = yaml.safe_load(text.expandtabs(1) if name.suffix.lower() == ".json" else text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise JobError(
+            f"The accelerate config {name} is not valid YAML: {problem}", fix, cause="bad-config"
+        ) from None
+    if not isinstance(config, dict):
+        raise JobError(
+            f"The accelerate config {name} holds no `key: value` settings.", fix, cause="bad-config"
+        )
+    # YAML reads a bare NO as false.
+    for key, word in (("distributed_type", "NO"), ("mixed_precision", "no"), ("dynamo_backend", "NO")):
+        if config.get(key) is False:
+            config[key] = word
+    return config

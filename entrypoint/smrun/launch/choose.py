@@ -1,0 +1,128 @@
+"""Chooses the launcher. What the user asked for beats what we infer, and the first rule that fits wins."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from smrun.base.text import counted, listed
+from smrun.launch.model import Choice, Situation
+from smrun.script.model import Trait
+
+__all__ = ["DISTRIBUTED", "RULES", "Situation", "choose"]
+
+DISTRIBUTED: tuple[Trait, ...] = ("trainer", "accelerate", "lightning", "process_group", "smddp")
+
+
+def _once_a_host(case: Situation) -> Choice | None:
+    if case.command:
+        return Choice("python", "a command given after `--` runs once a host")
+    if case.outside:
+        return Choice("python", "this host is outside the instance groups that `distribution` names")
+    return None
+
+
+def _option(case: Situation) -> Choice | None:
+    launcher = case.options.launcher
+    return None if launcher == "auto" else Choice(launcher, f"smrun_launcher is {launcher}")
+
+
+def _mpi_flag(case: Situation) -> Choice | None:
+    return Choice("mpirun", "the job's distribution is mpi") if case.distribution.mpi else None
+
+
+def _named_config(case: Situation) -> Choice | None:
+    name = case.options.accelerate_config
+    return Choice("accelerate", f"smrun_accelerate_config names {name}") if name else None
+
+
+def _distribution(case: Situation) -> Choice | None:
+    if case.distribution.torch:
+        return Choice("torchrun", "the job's distribution is torch_distributed")
+    if not case.distribution.data_parallel:
+        return None
+    asked = "the job's distribution is pytorchddp or smdistributed.dataparallel"
+    if case.real_smddp:
+        return Choice("mpirun", f"{asked}, and AWS's own library is installed")
+    if place := case.script.first("mpi4py"):
+        return Choice("mpirun", f"{asked}, and the script uses mpi4py ({place})")
+    return Choice("torchrun", asked)
+
+
+def _own_workers(case: Situation) -> Choice | None:
+    if case.script.kind == "shell":
+        return Choice("python", "an entry point that is not Python runs once a host")
+    if place := case.script.first("starts_workers"):
+        return Choice("python", f"the script starts its own workers ({place})")
+    if case.hosts == 1 and (place := case.script.first("lightning")):
+        return Choice("python", f"on one host Lightning starts its own workers ({place})")
+    if place := case.script.first("ranks_from_hosts"):
+        return Choice("python", f"the script works out its own ranks ({place})")
+    return None
+
+
+def _found_config(case: Situation) -> Choice | None:
+    if case.accelerate_config and (place := case.script.first("trainer", "accelerate")):
+        found = f"the source has the accelerate config {case.accelerate_config}"
+        return Choice("accelerate", f"{found}, and the script can use it ({place})")
+    return None
+
+
+def _mpi4py(case: Situation) -> Choice | None:
+    place = case.script.first("mpi4py")
+    return Choice("mpirun", f"the script uses mpi4py ({place})") if place else None
+
+
+def _one_process(case: Situation) -> Choice | None:
+    if case.hosts == 1 and (place := case.script.first("spread_model", "fixed_gpu")):
+        return Choice("python", f"the script is made for one process ({place})")
+    return None
+
+
+def _can_distribute(case: Situation) -> Choice | None:
+    place = case.script.first(*DISTRIBUTED)
+    if not place or case.hosts * case.ranks == 1:
+        return None
+    size = f"{counted(case.hosts, 'host')} with {counted(case.ranks, 'rank')} each"
+    twice = (
+        f"The channel {listed(case.sharded_channels)} is ShardedByS3Key, so each host has only its part of the "
+        "data, and the script's sampler will split that part again. Use FullyReplicated, or shard in one place."
+    )
+    warnings = (twice,) if case.sharded_channels and case.hosts > 1 else ()
+    return Choice("torchrun", f"the script can train distributed ({place}), and the job has {size}", warnings)
+
+
+def _plain(case: Situation) -> Choice:
+    if case.script.first(*DISTRIBUTED):
+        return Choice("python", "the job has one host and at most one GPU")
+    warnings = []
+    if case.hosts > 1:
+        warnings.append(
+            f"Each of the {case.hosts} hosts runs its own copy of the script, and they share nothing. "
+            "If the script does train distributed, set distribution={'torch_distributed': {'enabled': True}}."
+        )
+    if case.ranks > 1 and case.asked_ranks:
+        warnings.append(
+            f"{case.ranks} ranks a host were asked for, but python starts one. Set smrun_launcher=torchrun."
+        )
+    return Choice("python", "the script shows no sign of distributed training", tuple(warnings))
+
+
+RULES: tuple[Callable[[Situation], Choice | None], ...] = (
+    _once_a_host,
+    _option,
+    _mpi_flag,
+    _named_config,
+    _distribution,
+    _own_workers,
+    _found_config,
+    _mpi4py,
+    _one_process,
+    _can_distribute,
+)
+
+
+def choose(case: Situation) -> Choice:
+    choice = next(filter(None, (rule(case) for rule in RULES)), None) or _plain(case)
+    if case.command or case.outside or case.options.launcher != "auto":
+        return choice
+    return structs.replace(choice, reason=f"{choice.reason}; smrun_launcher overrides this")

@@ -1,0 +1,55 @@
+"""The variables that smrun adds for the script, beside the `SM_*` ones. The user's own always win."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from smrun.job.model import Job
+from smrun.job.options import Launcher
+from smrun.launch.model import Situation, Topology
+
+HOOK = Path(__file__).parents[1] / "inside" / "hook"
+
+
+def search_paths(code_dir: Path, python: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """These extend the user's values. `python` and `pip` in the user's commands must be the stack's."""
+    modules = [str(HOOK), str(code_dir), *environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = {"SMRUN_HOOK": str(HOOK), "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, modules)))}
+    programs = environ.get("PATH", os.defpath)
+    if str(python.parent) not in programs.split(os.pathsep):
+        paths["PATH"] = f"{python.parent}{os.pathsep}{programs}"
+    return paths
+
+
+def _lightning(case: Situation, launcher: Launcher, topology: Topology) -> dict[str, str]:
+    added = {}
+    if case.script.first("lightning_nodes_free") and launcher != "python":
+        added["PL_TRAINER_NUM_NODES"] = str(len(topology.hosts))
+    if case.script.first("lightning_devices_free") and (launcher != "python" or case.asked_ranks):
+        added["PL_TRAINER_DEVICES"] = str(case.ranks if launcher == "python" else topology.nproc_per_node)
+    return added
+
+
+def defaults(job: Job, case: Situation, launcher: Launcher, topology: Topology, cpus: int) -> dict[str, str]:
+    added = {
+        "MASTER_ADDR": topology.master_addr,
+        "MASTER_PORT": str(topology.master_port),
+        "NCCL_SOCKET_IFNAME": topology.interface,
+        "GLOO_SOCKET_IFNAME": topology.interface,
+        "PYTHONUNBUFFERED": "1",
+        **_lightning(case, launcher, topology),
+    }
+    if case.gpus:
+        # Without it NCCL's errors do not say what failed.
+        added["NCCL_DEBUG"] = "WARN"
+    else:
+        # Without it each of the Trainer's ranks trains a copy of its own, silently.
+        added["ACCELERATE_USE_CPU"] = "true"
+    if case.gpus and len(topology.hosts) > 1:
+        # NCCL tells hosts apart by gethostname(), which has been the same on all of a job's hosts.
+        added["NCCL_HOSTID"] = job.host
+    if topology.nproc_per_node > 1 or launcher == "accelerate":
+        added["OMP_NUM_THREADS"] = str(1 if case.gpus else max(cpus // topology.nproc_per_node, 1))
+    if job.distribution.mpi or job.distribution.data_parallel or case.script.first("smddp"):
+        added["SMRUN_MPI_NAMES"] = "1"
+    return added

@@ -1,0 +1,118 @@
+"""What a launcher is chosen from, and the plan that comes of it."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from smrun.job.model import Distribution
+from smrun.job.options import Launcher, Options
+from smrun.script.model import Script
+
+
+class Situation(Struct, frozen=True, kw_only=True):
+    """All that the rules look at. It needs no Job, so that `smrun check` can make one too."""
+
+    script: Script
+    hosts: int = 1
+    gpus: int = 0
+    options: Options = Options()
+    distribution: Distribution = Distribution()
+    # Relative to the source folder: the config that was named, or else found in a conventional place.
+    accelerate_config: Path | None = None
+    # `smrun train -- COMMAND`.
+    command: bool = False
+    # The job names the instance groups that train together, and this host is in none of them.
+    outside: bool = False
+    # AWS's own smdistributed.dataparallel is installed.
+    real_smddp: bool = False
+    sharded_channels: tuple[str, ...] = ()
+
+    @property
+    def asked_ranks(self) -> int | None:
+        return self.options.nproc_per_node or self.distribution.processes_per_host
+
+    @property
+    def ranks(self) -> int:
+        """On each host, under any launcher but python."""
+        return self.asked_ranks or self.gpus or 1
+
+
+class Choice(Struct, frozen=True):
+    launcher: Launcher
+    reason: str
+    warnings: tuple[str, ...] = ()
+
+
+class Topology(Struct, frozen=True, kw_only=True):
+    # The hosts that train together, in rank order.
+    hosts: tuple[str, ...]
+    node_rank: int
+    nproc_per_node: int
+    # Fewer than hosts x nproc_per_node only when an MPI job names its number of processes.
+    world_size: int
+    master_addr: str
+    master_port: int
+    interface: str
+
+    @property
+    def local_ranks(self) -> int:
+        return max(0, min(self.nproc_per_node, self.world_size - self.node_rank * self.nproc_per_node))
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """What each rank runs."""
+
+    python: Path
+    # `train.py`, `-m train`, or the argv of a program that is not Python.
+    entry: tuple[str, ...]
+    is_python: bool
+    args: tuple[str, ...]
+
+    @property
+    def argv(self) -> list[str]:
+        return [*([str(self.python)] if self.is_python else []), *self.entry, *self.args]
+
+
+class Start(Struct, frozen=True, kw_only=True):
+    """One launcher's part of a plan."""
+
+    # Empty on a host whose ranks another host starts.
+    command: list[str]
+    # The launcher's Python module and its `sys.argv`, where it can run in a process that has torch imported.
+    module: str = ""
+    argv: list[str] = []
+    env: dict[str, str] = {}
+    # To be written before the start, by path.
+    files: dict[str, str] = {}
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    launcher: Launcher
+    reason: str
+    topology: Topology
+    target: Target
+    start: Start
+    # All that smrun adds to the environment.
+    env: dict[str, str]
+    # Whether the job cannot work unless its hosts can run collectives together.
+    forms_group: bool
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def summary(self) -> dict[str, Any]:
+        """The fields of `smrun plan --json`, less `env`."""
+        return {
+            "launcher": self.launcher,
+            "reason": self.reason,
+            "nnodes": len(self.topology.hosts),
+            "node_rank": self.topology.node_rank,
+            "nproc_per_node": self.topology.nproc_per_node,
+            "master_addr": self.topology.master_addr,
+            "master_port": self.topology.master_port,
+            "command": self.start.command,
+            "script_args": list(self.target.args),
+            "files": self.start.files,
+            "notes": list(self.notes),
+            "warnings": list(self.warnings),
+        }

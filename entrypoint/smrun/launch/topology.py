@@ -1,0 +1,33 @@
+"""Which hosts train together, in the toolkit's order, and where they meet."""
+
+from collections.abc import Mapping
+
+from smrun.base.errors import JobError
+from smrun.job.model import Job
+
+DEFAULT_PORT = 7777
+
+
+def is_outside(job: Job) -> bool:
+    return bool(job.distribution_hosts) and job.host not in job.distribution_hosts
+
+
+def world(job: Job) -> tuple[str, ...]:
+    """Without `distribution=`, each instance group is a world of its own: their hardware differs."""
+    if job.distribution_hosts:
+        return (job.host,) if is_outside(job) else job.distribution_hosts
+    group = job.resources.group_hosts or job.resources.hosts
+    return tuple(host for host in job.resources.hosts if host in group)
+
+
+def master_port(environ: Mapping[str, str]) -> int:
+    text = environ.get("MASTER_PORT", "").strip() or str(DEFAULT_PORT)
+    if not (text.isdecimal() and len(text) < 6 and 0 < int(text) < 65536):
+        raise JobError(f"MASTER_PORT is {text!r}.", "Set it to a port from 1 to 65535.", cause="bad-option")
+    return int(text)
+
+
+def control_port(master: int) -> int:
+    """Follows MASTER_PORT, so that jobs on one machine stay apart, and lies below the ephemeral ports."""
+    port = 20_000 + master % 10_000
+    return port - 10_000 if port == master else port
