@@ -60,3 +60,8 @@ def reason(verdict: Verdict) -> str:
     fix = shorten(fix, room - min(len(error.encode()), _ERROR_SHARE))
     error = shorten(error, room - len(fix.encode()))
     return _SEPARATOR.join(part for part in (error, place, frame, fix) if part)
+
+
+def verdict_line(verdict: Verdict) -> str:
+    """A failure as the log states it, in the form that `smrun explain` reads back."""
+    return f"failed [{verdict.diagnosis.cause if verdict.diagnosis else 'unknown'}]: {reason(verdict)}"
