@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# What the scripts in this folder share. They run in the bash 3.2 of macOS too.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+readonly ROOT
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+say() { echo "smrun: $*" >&2; }
+
+fail() {
+  say "$@"
+  exit 1
+}
+
+has_image() { docker image inspect "$1" > /dev/null 2>&1; }
+
+smrun_version() { sed -n 's/^__version__ = "\(.*\)"/\1/p' "$ROOT/entrypoint/smrun/__init__.py"; }
+
+# Waits for other scripts that are making this image, so that the work is done once.
+take_turn() {
+  command -v flock > /dev/null || return 0
+  exec 9> "${TMPDIR:-/tmp}/smrun-$UID-${1//[^A-Za-z0-9._-]/-}.lock"
+  flock --nonblock 9 && return
+  say "Waiting for another build of $1."
+  flock --wait 7200 9 || fail "Another build of $1 has been running for two hours."
+}

@@ -1,0 +1,18 @@
+"""Takes a job over from the stock toolkit: SAGEMAKER_TRAINING_MODULE=smrun.toolkit:main."""
+
+import multiprocessing
+import os
+import sys
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    """Replaces the toolkit's process, which would turn every exit code into 1 and ignore SIGTERM."""
+    # The toolkit has started its uploader of output/intermediate. smrun has its own.
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # -P: a file in the working folder must not stand in for one of our modules.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "smrun", "train"])
