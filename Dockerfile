@@ -111,7 +111,8 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools
     --mount=target=/src \
     /tools/online /tools/uv pip install --python /opt/smrun/bin/python --no-deps --no-cache \
         --build-constraints /tools/build.txt --compile-bytecode /src \
-    && smrun-packages > /etc/smrun/packages.tsv
+    && smrun-packages > /etc/smrun/packages.tsv \
+    && rm -rf /tmp/uv-*.lock
 
 ARG BASE_IMAGE
 ARG COMPAT
