@@ -11,7 +11,7 @@ from smrun.source.entry_point import is_package
 
 
 def requirements_path(job: Job, folder: Path) -> Path | None:
-    """The file that will be installed. The toolkit installs none for a shell script, which may do it itself."""
+    """The file that will be installed. As with the toolkit, a shell script is left to install its own."""
     python = job.program.lower().endswith(".py") or is_package(job.program, folder)
     if job.options.requirements == "off" or not job.requirements or not (python or job.command):
         return None

@@ -24,9 +24,9 @@ _WITH_VALUE = {
     *("trusted-host", "no-binary", "only-binary", "use-feature", "all-releases", "only-final"),
     *("hash", "config-settings", "global-option", "install-option"),
 }
-# The last four belong on pip's command line, and people paste them from there.
+# The last three belong on pip's command line, and people paste them from there.
 _FLAGS = {"no-index", "pre", "prefer-binary", "require-hashes"}
-_FLAGS |= {"no-build-isolation", "no-deps", "no-cache-dir", "upgrade"}
+_FLAGS |= {"no-build-isolation", "no-cache-dir", "upgrade"}
 _OF_ONE_LINE = ("hash", "config-settings", "global-option", "install-option")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|file:", re.IGNORECASE)
 _ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz")

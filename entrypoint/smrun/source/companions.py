@@ -1,0 +1,110 @@
+"""Decides what must move along with the packages that a job has moved."""
+
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from smrun.machine.model import Stack
+from smrun.machine.stack import canonical
+from smrun.source.satisfied import fits, needs
+
+Series = tuple[int, ...]
+
+
+class Era(NamedTuple):
+    """From this release of transformers to the next era: the last series of each library that suits it."""
+
+    transformers: Series
+    peft: Series
+    trl: Series
+    accelerate: Series
+
+
+# These libraries use each other's private names and declare no bounds, so no resolver can know this.
+ERAS = (
+    Era((0, 0), peft=(0, 3), trl=(0, 4), accelerate=(0, 20)),
+    Era((4, 31), peft=(0, 5), trl=(0, 7), accelerate=(0, 23)),
+    Era((4, 35), peft=(0, 7), trl=(0, 7), accelerate=(0, 25)),
+    Era((4, 38), peft=(0, 10), trl=(0, 8), accelerate=(0, 29)),
+    Era((4, 41), peft=(0, 12), trl=(0, 9), accelerate=(0, 31)),
+    Era((4, 43), peft=(0, 13), trl=(0, 11), accelerate=(0, 34)),
+    Era((4, 46), peft=(0, 14), trl=(0, 15), accelerate=(1, 4)),
+    Era((4, 50), peft=(0, 15), trl=(0, 18), accelerate=(1, 7)),
+    Era((4, 53), peft=(0, 17), trl=(0, 21), accelerate=(1, 10)),
+    Era((4, 56), peft=(0, 17), trl=(0, 25), accelerate=(1, 12)),
+)
+# From here on, the libraries' own metadata is enough.
+ERAS_END: Series = (5, 0)
+# A package, its first series that can do with any release of another, and where earlier ones stop.
+UNDECLARED: tuple[tuple[str, Series, str, Series], ...] = (
+    ("torch", (2, 3), "numpy", (2, 0)),
+    ("transformers", (4, 43), "numpy", (2, 0)),
+    ("datasets", (2, 20), "numpy", (2, 0)),
+    ("datasets", (2, 15), "pyarrow", (21, 0)),
+)
+
+
+def _series(stack: Stack, name: str) -> Series | None:
+    try:
+        return (*Version(stack.packages[name].version).release, 0)[:2]
+    except (KeyError, InvalidVersion):
+        return None
+
+
+def changes(before: Stack, after: Stack) -> dict[str, str]:
+    """The new version of each package that was added or moved."""
+    old = before.versions
+    return {name: version for name, version in after.versions.items() if old.get(name) != version}
+
+
+def _end_for_add_on(name: str, series: Series) -> Series | None:
+    """The first transformers that is too new for this peft or trl."""
+    suiting = min((getattr(era, name) for era in ERAS if getattr(era, name) >= series), default=None)
+    if suiting is None:
+        return None
+    return next((era.transformers for era in ERAS if getattr(era, name) > suiting), ERAS_END)
+
+
+def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
+    """Limits such as `<0.11` that no metadata states, for installed packages that are past them.
+
+    `asked` are the packages that the job itself moved.
+    """
+    moved = {name: series for name in changes(before, after) if (series := _series(after, name))}
+    ends = [(other, end) for name, first, other, end in UNDECLARED if moved.get(name, first) < first]
+    if moved.get("transformers", ERAS_END) < ERAS_END:
+        era = next(era for era in reversed(ERAS) if era.transformers <= moved["transformers"])
+        ends += [(name, (last[0], last[1] + 1)) for name, last in zip(Era._fields[1:], era[1:], strict=True)]
+    if "transformers" not in asked:
+        found = (
+            _end_for_add_on(name, moved[name]) for name in ("peft", "trl") if name in asked & moved.keys()
+        )
+        ends += [("transformers", end) for end in found if end]
+    return {
+        name: "<" + ".".join(map(str, end))
+        for name, end in sorted(ends, reverse=True)
+        if (_series(after, name) or ()) >= end
+    }
+
+
+def _unmet(stack: Stack, name: str, extra: str, among: set[str]) -> dict[str, str]:
+    return {
+        needed: str(requirement.specifier)
+        for requirement in needs(stack.packages[name], stack.markers, extra)
+        if (needed := canonical(requirement.name)) in among
+        and needed in stack.packages
+        and not fits(stack.packages[needed].version, requirement.specifier)
+    }
+
+
+def left_behind(before: Stack, after: Stack) -> dict[str, str]:
+    """The installed packages that the moves no longer suit, as requirements, each with what it needs."""
+    moved = changes(before, after).keys() & before.packages.keys()
+    found = {}
+    for name in after.packages.keys() & before.packages.keys() if moved else ():
+        # transformers states the torch and accelerate that it insists on only in an extra.
+        extra = "torch" if name == "transformers" and name not in moved else ""
+        unmet = _unmet(after, name, extra, moved)
+        for needed in unmet.keys() - (_unmet(before, name, extra, moved).keys() if unmet else set()):
+            found[f"{name}[{extra}]" if extra else name] = needed + unmet[needed]
+    return dict(sorted(found.items()))

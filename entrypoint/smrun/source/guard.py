@@ -1,0 +1,258 @@
+"""Installs under the stack's own versions first. If those cannot stay, moves as little as works, and says so."""
+
+import contextlib
+import fcntl
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from smrun.base import log
+from smrun.base.errors import JobError
+from smrun.base.text import listed
+from smrun.job.model import Job
+from smrun.machine.model import Stack
+from smrun.machine.stack import locked_versions, read_stack
+from smrun.source import companions
+from smrun.source.index import codeartifact_index, read_settings
+from smrun.source.installers import PROGRESS, Request, Target, Tool, find_uv
+from smrun.source.requirements_file import Entry, RequirementsFile, read_requirements
+from smrun.source.satisfied import fits
+from smrun.source.session import InstallError, Session
+
+# When the whole stack cannot stay, these do for as long as they can.
+_LAST_TO_MOVE = (("torch", "transformers", "numpy"), ("torch", "transformers"), ("torch",), ())
+_MOST_ROUNDS = 12
+_LOG_LINES = 60
+_FIXES = {
+    "conflict": "Remove or loosen one of those pins. A package that the image has needs no line at all.",
+    "missing": "Check the name and the version, and that the index has them for this Python.",
+    "hash": "Generate the hashes again, for Linux and this Python.",
+    "disk": "Raise the estimator's volume_size, or install it in an image built FROM this one.",
+    "build": "Ask for a release that has a wheel, or build it in an image made FROM this one.",
+    "network": "Check the index's address and certificate (PIP_CERT), and any proxy.",
+    "other": "Correct the requirement that it names.",
+}
+
+
+def _pins(versions: Mapping[str, str], names: Sequence[str]) -> tuple[str, ...]:
+    pins = []
+    for name in names:
+        with contextlib.suppress(KeyError, InvalidVersion):
+            pins.append(f"{name}=={Version(versions[name])}")
+    return tuple(pins)
+
+
+def _contrary(entries: Sequence[Entry], versions: Mapping[str, str]) -> list[Entry]:
+    return [e for e in entries if e.name in versions and not fits(versions[e.name], e.specifier)]
+
+
+def holds(entries: Sequence[Entry], stack: Stack, *, strict: bool) -> list[tuple[str, ...]]:
+    """The sets of pins to try, from the whole stack down."""
+    installed = stack.versions
+    free = {entry.name for entry in _contrary(entries, installed)} | {e.name for e in entries if e.location}
+    if not strict:
+        tiers = [[name for name in tier if name not in free] for tier in (installed, *_LAST_TO_MOVE)]
+        return list(dict.fromkeys(_pins(installed, tier) for tier in tiers))
+    pinned = locked_versions(stack).keys() & installed.keys() or set(installed)
+    if refused := _contrary(entries, {name: installed[name] for name in pinned}):
+        entry = refused[0]
+        raise JobError(
+            f"{entry.file.name}, line {entry.line} asks for {entry.text}, but the image pins "
+            f"{entry.name} {installed[entry.name]} and the option requirements is strict.",
+            "Remove that line, or set smrun_requirements to guard, which moves the package and its companions.",
+            cause="bad-requirements",
+        )
+    tiers = [[name for name in installed if name in pinned or name not in free], sorted(pinned)]
+    return list(dict.fromkeys(_pins(installed, tier) for tier in tiers))
+
+
+def _is_the_pins_doing(error: InstallError, tool: Tool) -> bool:
+    """Pins can also drive uv back to a release so old that it does not build, or needs what is gone."""
+    while_resolving = tool == "uv" and not PROGRESS.search(error.output)
+    return error.kind == "conflict" or (while_resolving and error.kind in ("build", "missing"))
+
+
+def _install_asked(session: Session, request: Request, tiers: list[tuple[str, ...]]) -> None:
+    for pins in tiers:
+        try:
+            return session.install(Request(entries=request.entries, constraints=request.constraints + pins))
+        except InstallError as error:
+            if pins is tiers[-1] or not _is_the_pins_doing(error, session.tool):
+                raise
+            log.debug(f"with {len(pins)} packages held: {error.explanation}")
+    return None
+
+
+def _has_room(entries: Sequence[Entry], name: str, ceiling: str) -> bool:
+    """Whether what the job says of a package leaves any release under the ceiling. Its word wins."""
+    for entry in (entry for entry in entries if entry.name == name):
+        floors = (
+            s.version.removesuffix(".*") for s in entry.specifier if s.operator in ("==", ">=", ">", "~=")
+        )
+        if entry.location or not all(fits(floor, SpecifierSet(ceiling)) for floor in floors):
+            return False
+    return True
+
+
+def _named(names: set[str], error: InstallError) -> set[str]:
+    words = set(re.findall(r"[\w-]+", error.output))
+    return {name for name in names if name.partition("[")[0] in words}
+
+
+def _move_companions(
+    session: Session,
+    request: Request,
+    said: Sequence[Entry],
+    before: Stack,
+    after: Stack,
+    environ: Mapping[str, str],
+) -> Stack:
+    """A companion that cannot follow stays, since the script may not use it. The version checks judge that."""
+    asked = set(companions.changes(before, after))
+    wanted: dict[str, str] = {}
+    stuck: set[str] = set()
+    for _ in range(_MOST_ROUNDS):
+        ceilings = companions.ceilings(before, after, asked)
+        new = {name: "" for name in companions.left_behind(before, after) if name not in wanted}
+        new |= {
+            n: limit for n, limit in ceilings.items() if wanted.get(n) != limit and _has_room(said, n, limit)
+        }
+        new = {name: limit for name, limit in new.items() if name not in stuck}
+        if not new:
+            break
+        trial = wanted | new
+        limits = (
+            *_pins(after.versions, ["torch"]),
+            *(name + limit for name, limit in trial.items() if limit),
+        )
+        try:
+            session.install(
+                Request(
+                    entries=request.entries, companions=tuple(trial), constraints=request.constraints + limits
+                )
+            )
+        except InstallError as error:
+            if error.kind in ("network", "disk"):
+                raise
+            log.debug(f"{listed(new)} cannot all follow: {error.explanation}")
+            blamed = _named(set(new), error)
+            # Of a ceiling and a declared need that exclude each other, the ceiling is the guess.
+            stuck |= {name for name in blamed if new[name]} or blamed or set(new)
+        else:
+            wanted, after = trial, read_stack(before.python, environ)
+    return after
+
+
+def _report(label: str, before: Stack, asked: Stack, after: Stack) -> None:
+    changed, old = companions.changes(before, after), before.versions
+    first = companions.changes(before, asked)
+
+    def moves(names: list[str]) -> str:
+        return listed((f"{name} {old[name]} -> {changed[name]}" for name in names), 40)
+
+    if added := [f"{name} {version}" for name, version in changed.items() if name not in old]:
+        log.info(f"{label} added {listed(added, 12)}")
+    if moved := [name for name in changed if name in old and name in first]:
+        log.info(f"{label} moved {moves(moved)}")
+    if followed := [name for name in changed if name in old and name not in first]:
+        log.info(f"moved to suit them: {moves(followed)}")
+    if unmet := companions.left_behind(before, after):
+        needs = listed(f"{name} needs {need}" for name, need in unmet.items())
+        log.warn(f"no release of these suits {label}, so they stay and may not import: {needs}")
+
+
+def _failure(label: str, error: InstallError, session: Session, *, strict: bool) -> JobError:
+    if session.silent and error.kind in ("network", "missing", "conflict", "other"):
+        return JobError(
+            f"Cannot install {label}: there is no route to the package index or server at "
+            f"{listed(sorted(session.silent))}.",
+            "Give the job a route (network isolation and a VPC without NAT have none), set CA_REPOSITORY_ARN or "
+            "PIP_INDEX_URL, or ship wheels in source_dir and add `--find-links FOLDER`.",
+            cause="no-internet",
+        )
+    log.info("\n".join(error.output.splitlines()[-_LOG_LINES:]))
+    fix = _FIXES[error.kind]
+    if strict and error.kind == "conflict":
+        fix = (
+            "The image's own versions count as pins while smrun_requirements is strict: set it to guard. "
+            + fix
+        )
+    return JobError(
+        f"Cannot install {label}: {error.explanation.rstrip('.')}.", fix, cause="bad-requirements"
+    )
+
+
+def _tool(stack: Stack) -> Tool:
+    """uv sees only an environment's own folder, and would fetch again the torch that it inherits."""
+    own = [path for path in stack.sys_path if stack.prefix and path.is_relative_to(stack.prefix)]
+    inherited = any(next(path.glob("torch-*.dist-info"), None) for path in stack.sys_path if path not in own)
+    return "uv" if find_uv() and not (inherited and "pip" in stack.packages) else "pip"
+
+
+@contextlib.contextmanager
+def _turn(stack: Stack) -> Iterator[None]:
+    """The hosts of a rehearsal share one environment. Whoever holds it has a deadline."""
+    descriptor = os.open(stack.prefix or stack.python.parent, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: Path | None, environ: Mapping[str, str], *, lenient: bool) -> RequirementsFile:
+    try:
+        return read_requirements(path, environ) if path else RequirementsFile()
+    except JobError:
+        if lenient:
+            return RequirementsFile()
+        raise
+
+
+def _install(
+    job: Job, stack: Stack, environ: Mapping[str, str], path: Path | None, itself: bool, scratch: Path
+) -> None:
+    mode, folder = job.options.requirements, job.paths.code
+    label = " and ".join([*(["setup.py"] if itself else []), *([path.name] if path else [])])
+    if arn := environ.get("CA_REPOSITORY_ARN"):
+        environ = {**environ, "PIP_INDEX_URL": codeartifact_index(arn)}
+    file = _read(path, environ, lenient=mode == "pip")
+    entries = [entry for entry in file.entries if entry.applies(stack.markers)]
+    limits = [entry for entry in file.constraints if entry.applies(stack.markers)]
+    is_listed = any(re.fullmatch(r"\./?(\[.*\])?", entry.location) for entry in entries)
+    own = (
+        [Entry(text=".", location=".", file=folder / "setup.py", line=1)] if itself and not is_listed else []
+    )
+    settings = read_settings(file, stack.prefix, environ)
+    target = Target(python=stack.python, folder=folder, scratch=scratch, settings=settings, environ=environ)
+    session = Session(target, "pip" if mode == "pip" else _tool(stack), (entry.location for entry in entries))
+    request = Request(entries=(*own, *entries), constraints=tuple(limit.text for limit in limits))
+    log.info(f"installing {label} with {session.tool}")
+    try:
+        if mode == "pip":
+            session.install(Request(entries=tuple(own), file=path or Path(os.devnull)))
+        else:
+            _install_asked(session, request, holds(entries, stack, strict=mode == "strict"))
+        after = asked = read_stack(stack.python, environ)
+        if mode == "guard":
+            after = _move_companions(session, request, [*entries, *limits], stack, asked, environ)
+    except InstallError as error:
+        raise _failure(label, error, session, strict=mode == "strict") from None
+    if session.silent:
+        log.warn(f"{listed(sorted(session.silent))} gave no answer; {label} was installed without")
+    _report(label, stack, asked, after)
+
+
+def install_job(job: Job, stack: Stack, environ: Mapping[str, str], path: Path | None, itself: bool) -> None:
+    """Installs the requirements file at `path`, and with `itself` the code folder's own package."""
+    try:
+        with _turn(stack), tempfile.TemporaryDirectory(prefix="smrun-install-") as scratch:
+            _install(job, read_stack(stack.python, environ), environ, path, itself, Path(scratch))
+    except OSError as error:
+        raise JobError(f"Cannot install the job's requirements: {error}.", cause="bad-requirements") from None
