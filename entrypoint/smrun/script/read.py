@@ -1,12 +1,175 @@
 """The facts about a script that the launcher is chosen from."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from smrun.script.model import Script
+from msgspec.structs import replace
+
+from smrun.base import log
+from smrun.script import shell, usage
+from smrun.script.model import Import, Place, Script, Trait
 from smrun.script.sources import entry_kind
+from smrun.script.usage import IN, LIGHTNING, reached
+from smrun.script.walk.known import PROCESS, SPAWN
+from smrun.script.walk.program import walk
+from smrun.script.walk.trace import Given, Trace
+from smrun.script.walk.values import Call, Const, Reach, constant
+
+Found = Iterator[tuple[Trait, Place]]
+
+_BY_CALL: dict[Trait, str] = {
+    "starts_workers": (
+        rf"{SPAWN}|accelerate{IN}(?:notebook|debug)_launcher|torch\.distributed{IN}elastic_launch"
+        rf"|torch\.distributed\.(?:run|launch)\.(?:main|run)|accelerate\.commands\.launch\.\w+|ray{IN}TorchTrainer"
+    ),
+    "accelerate": usage.ACCELERATOR,
+    "trainer": usage.TRAINER,
+    "process_group": usage.FORMS_GROUP,
+    "installs": rf"pip{IN}main",
+}
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def read_script(code_dir: Path, program: str, hyperparameters: Mapping[str, Any]) -> Script:
-    return Script(kind=entry_kind(code_dir, program), complete=False)
+def _workers(trace: Trace) -> Found:
+    for call, text in usage.commands(trace):
+        for trait, _, what in shell.traits_in(text, trace.sources.code_dir):
+            yield trait, replace(call.place, what=what)
+    # A Process is a worker only when the group is formed inside it; others load data or watch the job.
+    groups = reached(trace, usage.INIT_GROUP)
+    if groups and all(call.context.spawned for call in groups):
+        for call in reached(trace, PROCESS):
+            yield "starts_workers", call.place
+
+
+def _from_hosts(trace: Trace) -> Found:
+    ranks = [(call.get("rank", 4), call.place) for call in reached(trace, usage.INIT_GROUP)]
+    for name in ("RANK", "NODE_RANK"):
+        if entry := trace.exports.get(name):
+            ranks.append((entry.value, replace(entry.place, what=name)))
+    for rank, place in ranks:
+        # With the launcher's local rank in the sum, the script expects a launcher after all.
+        if rank and "host" in rank.tags and "launcher" not in rank.tags:
+            yield "ranks_from_hosts", replace(place, what="a rank from SM_HOSTS")
+
+
+def _groups(trace: Trace) -> Found:
+    for call in reached(trace, usage.INIT_GROUP):
+        if not (call.get("rank", 4) or call.arguments.open):
+            yield "group_from_env", call.place
+    formed = reached(
+        trace, rf"{usage.FORMS_GROUP}|{usage.TRAINER}|{usage.ACCELERATOR}|{LIGHTNING}(?:Trainer|Fabric)"
+    )
+    if formed and all(constant(call.get("backend", 0)) == "gloo" for call in formed):
+        yield "gloo_only", formed[0].place
+    for calls in trace.calls.values():
+        for call in calls:
+            named = (call.get("backend", 0), call.get("process_group_backend"), call.get("ddp_backend"))
+            if (
+                call.context.reach < Reach.OFF
+                and "smddp" in map(constant, named)
+                and "builtins" not in call.path
+            ):
+                yield "smddp", replace(call.place, what="the backend smddp")
+
+
+def _leaves_free(call: Call, name: str) -> bool:
+    return call.path.endswith(".Trainer") and not call.get(name) and not call.arguments.open
+
+
+def _one_device(call: Call) -> bool:
+    return usage.lightning_devices(call) == 1 and constant(call.get("num_nodes") or Const(1)) == 1
+
+
+def _lightning(trace: Trace) -> Found:
+    calls = reached(trace, rf"{LIGHTNING}(?:Trainer|Fabric|LightningCLI|Trainer\.from_argparse_args)")
+    wide = [call for call in calls if not _one_device(call)]
+    if calls:
+        yield ("lightning", wide[0].place) if wide else ("lightning_one_device", calls[0].place)
+        if all(_leaves_free(call, "devices") for call in calls):
+            yield "lightning_devices_free", calls[0].place
+        if all(_leaves_free(call, "num_nodes") for call in calls):
+            yield "lightning_nodes_free", calls[0].place
+
+
+def _devices(trace: Trace) -> Found:
+    for call, device_map in usage.spread_models(trace):
+        yield "spread_model", replace(call.place_of("device_map"), what=f'device_map="{device_map}"')
+    for call in usage.spread_by_trl(trace):
+        yield "spread_model", replace(call.place, what=f"{call.place.what} with a model's name")
+    if place := usage.pinned_gpu(trace):
+        yield "fixed_gpu", place
+    for kind, place, _ in usage.gpu_choices(trace):
+        if kind == "fixed":
+            yield "fixed_gpu", replace(place, what="a fixed GPU index")
+
+
+def _traits(trace: Trace) -> Found:
+    for trait, pattern in _BY_CALL.items():
+        for call in reached(trace, pattern):
+            yield trait, call.place
+    for imported in trace.imports:
+        if imported.context.reach < Reach.OFF:
+            if imported.module.startswith("smdistributed.dataparallel"):
+                yield "smddp", imported.place
+    for use in trace.uses:
+        if use.path.startswith("mpi4py.MPI.") and use.context.reach < Reach.OFF:
+            yield "mpi4py", replace(use.place, what="mpi4py")
+    if trace.hydra:
+        yield "hydra", trace.hydra
+    for find in (_workers, _from_hosts, _groups, _lightning, _devices):
+        yield from find(trace)
+
+
+def _hub_models(trace: Trace) -> Iterator[str]:
+    for call in reached(
+        trace, rf"(?:transformers|peft|trl|diffusers){usage.FROM_PRETRAINED}|{usage.TRL_TRAINER}"
+    ):
+        name = constant(call.get("pretrained_model_name_or_path", 0) or call.get("model"))
+        if isinstance(name, str) and _HUB_ID.fullmatch(name) and call.context.expected:
+            saved = [
+                constant(one.get("output_dir", 0))
+                for one in trace.calls_to(rf".*\.save_\w+|{usage.TRAINING_ARGUMENTS}")
+            ]
+            if (
+                not os.path.exists(trace.locate(name))
+                and name.split("/")[0] not in saved
+                and name not in saved
+            ):
+                yield name
+
+
+def describe(trace: Trace) -> Script:
+    traits: dict[Trait, Place] = {}
+    for trait, place in _traits(trace):
+        traits.setdefault(trait, place)
+    imports = tuple(
+        Import(one.module, one.names, one.place, one.context.reach == Reach.SURE and not one.context.nested)
+        for one in trace.imports
+    )
+    models = tuple(dict.fromkeys(_hub_models(trace)))
+    return Script(traits=traits, imports=imports, complete=trace.complete, hub_models=models)
+
+
+def _read_shell(code_dir: Path, program: str) -> Script:
+    traits: dict[Trait, Place] = {}
+    for trait, line, what in shell.traits_in(shell.read_shell(code_dir / program), code_dir):
+        traits.setdefault(trait, Place(program, line, what))
+    return Script(traits=traits, complete=False)
+
+
+def read_script(
+    code_dir: Path, program: str, hyperparameters: Mapping[str, Any] | None, *, more_arguments: bool = False
+) -> Script:
+    """`more_arguments` says that the command line holds more than the hyperparameters."""
+    kind = entry_kind(code_dir, program)
+    try:
+        if kind == "shell":
+            return replace(_read_shell(code_dir, program), kind=kind)
+        trace = walk(code_dir, program, Given(hyperparameters, os.environ, more_arguments))
+        return replace(describe(trace), kind=kind)
+    except Exception as error:  # A fault in the reader must not stop a job that would have run.
+        log.debug(f"Could not read {program}: {error!r}")
+        return Script(kind=kind, complete=False)

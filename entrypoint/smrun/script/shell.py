@@ -1,0 +1,98 @@
+"""Finds the commands in shell text that start workers or install packages."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from smrun.base.errors import JobError
+from smrun.base.text import read_text
+from smrun.script.model import Trait
+
+_LARGEST = 128 << 10
+_DEEPEST = 3
+_LAUNCHERS = {"torchrun", "deepspeed", "mpirun", "mpiexec", "horovodrun", "smddprun"}
+_LAUNCHER_MODULES = re.compile(
+    r"torch\.distributed\.(run|launch)|accelerate\.commands\.\w+|deepspeed\.launcher\.\w+"
+)
+# Launchers whose first argument says whether they launch.
+_SUBCOMMANDS = {"accelerate": "launch", "fabric": "run", "tune": "run"}
+_INSTALLERS = re.compile(r"pip[\d.]*|uv|conda|mamba|micromamba|poetry")
+_PYTHON = re.compile(r"python[\d.]*|\$\{?\w*PYTHON\w*\}?", re.IGNORECASE)
+_PREFIXES = {"exec", "env", "time", "nohup", "sudo", "eval", "if", "then", "else", "elif", "do", "!", "{"}
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
+
+
+def _commands(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Each simple command, with the line on which it starts."""
+    pending, start = "", 1
+    for number, line in enumerate(text.split("\n"), 1):
+        start = start if pending else number
+        pending += line.removesuffix("\\")
+        if line.endswith("\\"):
+            continue
+        lexer = shlex.shlex(re.sub(r"(?<=\S)#", "", pending), posix=True, punctuation_chars=";|&()")
+        lexer.whitespace_split = True
+        try:
+            words = list(lexer)
+        except ValueError:
+            # A quotation that goes on in the next line, or a stray quote in a here-document.
+            pending = pending + " " if number - start < 40 and len(pending) < 4096 else ""
+            continue
+        pending, command = "", list[str]()
+        for word in (*words, ";"):
+            if word.strip(";|&()") or not word:
+                command.append(word)
+            elif command:
+                yield start, command
+                command = []
+
+
+def _trait(words: list[str]) -> tuple[Trait, str] | None:
+    name = PurePosixPath(words[0]).name
+    if _PYTHON.fullmatch(name) and "-m" in words[:4]:
+        words = words[words.index("-m") + 1 :] or [""]
+        name = words[0]
+    if name in _LAUNCHERS or _LAUNCHER_MODULES.fullmatch(name):
+        return "starts_workers", name
+    if words[1:2] == [_SUBCOMMANDS.get(name)]:
+        return "starts_workers", f"{name} {words[1]}"
+    if _INSTALLERS.fullmatch(name) and {"install", "sync", "add"} & set(words[1:]):
+        return "installs", f"{name} install"
+    return None
+
+
+def traits_in(text: str, code_dir: Path, depth: int = 0) -> Iterator[tuple[Trait, int, str]]:
+    """Each trait with its line and its command, following `sh -c` and the user's other shell scripts."""
+    variables: dict[str, str] = {}
+    followed: set[str] = set()
+    for line, words in _commands(text[:_LARGEST]):
+        while words and (words[0] in (*_PREFIXES, "export") or _ASSIGNMENT.fullmatch(words[0])):
+            if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
+                variables[assignment[1]] = assignment[2]
+        if words and (used := _VARIABLE.fullmatch(words[0])) and used[1] in variables:
+            words[:1] = variables[used[1]].split()
+        if not words:
+            continue
+        if found := _trait(words):
+            yield found[0], line, found[1]
+            continue
+        inner = words[0] if words[0].endswith(".sh") else ""
+        if PurePosixPath(words[0]).name in ("sh", "bash", "source") or words[0] == ".":
+            inner = next((word for word in words[1:] if not word.startswith("-")), "")
+        if inner and depth < _DEEPEST and inner not in followed and len(followed) < 8:
+            followed.add(inner)
+            script = (
+                read_shell(code_dir / inner.removeprefix("/opt/ml/code/")) if inner.endswith(".sh") else inner
+            )
+            for trait, _, what in traits_in(script, code_dir, depth + 1):
+                yield trait, line, what
+
+
+def read_shell(path: Path) -> str:
+    try:
+        return read_text(path, _LARGEST) if os.path.isfile(path) else ""
+    except JobError:
+        return ""

@@ -1,0 +1,277 @@
+"""The library functions and the methods of plain data whose result or effect matters to the reader."""
+
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any
+
+from smrun.script.walk import environment
+from smrun.script.walk.files import read_settings
+from smrun.script.walk.operators import computed, concatenated, formatted, role_of
+from smrun.script.walk.state import State, contents
+from smrun.script.walk.values import (
+    Arguments,
+    Call,
+    Const,
+    Entry,
+    Function,
+    Instance,
+    Items,
+    Module,
+    Reach,
+    Ref,
+    Table,
+    Unknown,
+    Value,
+    constant,
+    derived,
+    from_data,
+    path_of,
+    softened,
+    text_of,
+)
+
+_TEXT_METHODS = {
+    *("lower", "upper", "casefold", "strip", "lstrip", "rstrip", "split", "rsplit"),
+    *("startswith", "endswith", "removeprefix", "removesuffix"),
+}
+_READERS = {"copy", "count", "get", "index", "items", "keys", "values"}
+Model = Callable[[State, Call, list[Value]], Value | None]
+
+
+def _convert(function: Callable[[Any], Any]) -> Model:
+    def model(state: State, call: Call, values: list[Value]) -> Value | None:
+        if len(values) != 1:
+            return None
+        keeps_meaning = role_of(values[0]) or (function is str and isinstance(values[0], Unknown))
+        return values[0] if keeps_meaning else computed(function, values)
+
+    return model
+
+
+def _same(state: State, call: Call, values: list[Value]) -> Value | None:
+    return values[0] if len(values) == 1 and isinstance(values[0], Const | Unknown) else None
+
+
+def _joined_path(state: State, call: Call, values: list[Value]) -> Value:
+    start = max((index for index, value in enumerate(values) if text_of(value).startswith("/")), default=0)
+    return concatenated([part for value in values[start:] for part in (Const("/"), value)][1:])
+
+
+def _folder(state: State, call: Call, values: list[Value]) -> Value:
+    return computed(lambda path: str(PurePosixPath(path).parent), values)
+
+
+def _dict(state: State, call: Call, values: list[Value]) -> Value:
+    table = Table()
+    table_method(state, table, "update", call)
+    return table
+
+
+def _length(state: State, call: Call, values: list[Value]) -> Value:
+    hyperparameters = state.trace.given.hyperparameters
+    if values and path_of(values[0]) == "sys.argv" and hyperparameters is not None:
+        return Const(1 + 2 * len(hyperparameters), soft=True)
+    return derived(*values)
+
+
+def _vars(state: State, call: Call, values: list[Value]) -> Value:
+    for instance in values:
+        if isinstance(instance, Instance):
+            # The script may write through the dictionary.
+            instance.attributes = {name: softened(value) for name, value in instance.attributes.items()}
+            entries = instance.attributes.items()
+            return Table(
+                {name: Entry(value, call.place, state.context) for name, value in entries}, open=True
+            )
+    return Unknown()
+
+
+def _getattr(state: State, call: Call, values: list[Value]) -> Value | None:
+    if len(values) < 2:
+        return None
+    owner, name = values[0], constant(values[1])
+    if not isinstance(name, str):
+        state.hand_over(owner.scope.names.values() if isinstance(owner, Module) else [owner])
+        return Unknown()
+    with state.inside(state.context.within(guards=frozenset({"fallback"} if values[2:] else ()))):
+        found = state.attribute(owner, name, call.place)
+    return Unknown(tags=frozenset({"version"})) if values[2:] and isinstance(found, Ref) else found
+
+
+def _setattr(state: State, call: Call, values: list[Value]) -> None:
+    if len(values) == 3:
+        state.trace.assigned.add(str(constant(values[1], "?")))
+        if isinstance(values[0], Instance):
+            name, attributes = constant(values[1]), values[0].attributes
+            attributes |= {name: values[2]} if name else dict.fromkeys(attributes, Unknown())
+
+
+def _everything(state: State, call: Call, values: list[Value]) -> None:
+    scope = state.scope
+    while scope.parent:
+        scope = scope.parent
+    state.hand_over(scope.names.values())
+
+
+def _getenv(state: State, call: Call, values: list[Value]) -> Value:
+    key, default = call.get("key", 0) or Unknown(), call.get("default", 1) or Const(None)
+    return environment.read_variable(state, key, default, call.place)
+
+
+def _setenv(state: State, call: Call, values: list[Value]) -> None:
+    if len(values) == 2:
+        environment.write_variable(state, values[0], values[1], call.place)
+        return
+    table = Table()
+    table_method(state, table, "update", call)
+    for name, entry in table.entries.items():
+        environment.write_variable(state, Const(name), entry.value, entry.place)
+    if table.open or "dotenv" in call.path:
+        environment.write_variable(state, Unknown(), Unknown(), call.place)
+
+
+def _load(state: State, call: Call, values: list[Value]) -> Value:
+    source = values[0] if values else Unknown()
+    if text_of(source) == "$SM_HPS":
+        return environment.all_hyperparameters(state, call.place)
+    if isinstance(source, Ref) and source.call and source.path == "builtins.open()":
+        name = constant(source.call.get("file", 0))
+        if isinstance(name, str) and not name.endswith("resourceconfig.json"):
+            return read_settings(state.trace, name)
+        return Unknown(tags=environment.HOST if name else source.tags)
+    return derived(source)
+
+
+def _import(state: State, call: Call, values: list[Value]) -> Value:
+    name = constant(call.get("name", 0))
+    return state.load_module(name, call.place) if isinstance(name, str) and name[:1].isalpha() else Unknown()
+
+
+def _spawn(state: State, call: Call, values: list[Value]) -> None:
+    worker, rest = call.get("fn", 0) or call.get("target"), call.get("args", 1) or Items([])
+    known = isinstance(rest, Items) and not rest.open and not call.get("kwargs")
+    index = [] if call.path.endswith("Process") else [Unknown()]
+    with state.inside(state.context.within(spawned=True)):
+        arguments = Arguments([*index, *(contents(rest) if known else ())], open=not known)
+        state.call(worker or Unknown(), arguments, call.place)
+
+
+def _run_main(state: State, call: Call, values: list[Value]) -> None:
+    """Fire and Typer fill a function's parameters from the command line."""
+    if not values:
+        _everything(state, call, values)
+    elif isinstance(main := values[0], Function):
+        settings = {name: softened(value) for name, value in main.defaults.items()}
+        for key, value in (state.trace.given.hyperparameters or {}).items():
+            settings[key.replace("-", "_")] = softened(from_data(value, call.place))
+        keywords = {name: Entry(value, call.place) for name, value in settings.items()}
+        state.call(main, Arguments(keywords=keywords, open=True), call.place)
+
+
+def _has_gpu(state: State, call: Call, values: list[Value]) -> Value:
+    return Const(True, soft=True)
+
+
+def _edit(state: State, call: Call, values: list[Value]) -> None:
+    state.trace.edits.add("sys.argv" if call.path.startswith("sys.argv") else "sys.path")
+
+
+_MODELS: dict[str, Model] = {
+    "builtins.int": _convert(int),
+    "builtins.float": _convert(float),
+    "builtins.bool": _convert(bool),
+    "builtins.str": _convert(str),
+    "builtins.dict": _dict,
+    "builtins.len": _length,
+    "builtins.vars": _vars,
+    "builtins.getattr": _getattr,
+    "builtins.setattr": _setattr,
+    "os.path.join": _joined_path,
+    "os.path.dirname": _folder,
+    "importlib.import_module": _import,
+    "torch.cuda.is_available": _has_gpu,
+    **dict.fromkeys(("os.path.abspath", "os.path.realpath", "os.path.expanduser", "shlex.split"), _same),
+    **dict.fromkeys(("builtins.globals", "builtins.locals", "builtins.eval"), _everything),
+    **dict.fromkeys(("os.getenv", "os.environ.get"), _getenv),
+    **dict.fromkeys(
+        ("os.putenv", "os.environ.setdefault", "os.environ.update", "dotenv.load_dotenv"), _setenv
+    ),
+    **dict.fromkeys(("json.load", "json.loads", "yaml.load", "yaml.safe_load", "yaml.full_load"), _load),
+    **dict.fromkeys(("fire.Fire", "typer.run", "absl.app.run", "jsonargparse.CLI"), _run_main),
+    **dict.fromkeys(("site.addsitedir", "rootutils.setup_root", "pyrootutils.setup_root"), _edit),
+}
+SPAWN = r"torch\.multiprocessing\.(spawn\.)?(spawn|start_processes)"
+PROCESS = r"(torch\.)?multiprocessing\.(get_context\(\)\.)?Process"
+_FAMILIES: tuple[tuple[re.Pattern[str], Model], ...] = (
+    (re.compile(f"{SPAWN}|{PROCESS}"), _spawn),
+    (re.compile(r"sys\.(argv|path)\.(append|extend|insert|pop|remove|clear)"), _edit),
+)
+
+
+def library_call(state: State, call: Call) -> Value | None:
+    """None when no more is known of the result than where it came from."""
+    model = _MODELS.get(call.path) or next(
+        (one for name, one in _FAMILIES if name.fullmatch(call.path)), None
+    )
+    return model(state, call, call.arguments.positional) if model else None
+
+
+def table_method(state: State, table: Table, name: str, call: Call) -> Value:
+    values, keywords = call.arguments.positional, call.arguments.keywords
+    key = constant(values[0]) if values else None
+    if name == "update":
+        for source in (*values, Table(dict(keywords), call.arguments.open)):
+            table.open |= not isinstance(source, Table) or source.open
+            for item, entry in source.entries.items() if isinstance(source, Table) else ():
+                old = table.entries.get(item)
+                value = state.overwrite(old.value if old else None, entry.value)
+                context = max(entry.context, state.context, key=lambda context: context.reach)
+                table.entries[item] = Entry(value, entry.place, context)
+            if not isinstance(source, Table):
+                forget_values(table)
+        return Const(None)
+    if name == "copy":
+        return Table(dict(table.entries), table.open)
+    if name == "items":
+        return Items([Items([Const(key), entry.value]) for key, entry in table.entries.items()], table.open)
+    if name in ("get", "pop", "setdefault") and key is not None:
+        default = values[1] if values[1:] else Const(None)
+        if name == "setdefault" and key not in table.entries:
+            state.put(table.entries, key, default, call.place)
+        found = table.entries.pop(key, None) if name == "pop" else table.entries.get(key)
+        return softened(found.value) if found else Unknown() if table.open else softened(default)
+    state.hand_over([table])
+    if name not in _READERS:
+        table.entries, table.open = {}, True
+    return Unknown()
+
+
+def forget_values(table: Table) -> None:
+    """After a write to a key that is unknown, any value may have changed."""
+    table.open = True
+    table.entries = {key: Entry(Unknown(), old.place, old.context) for key, old in table.entries.items()}
+
+
+def list_method(state: State, items: Items, name: str, values: list[Value]) -> Value:
+    if name in ("append", "extend") and values:
+        more = Items(values) if name == "append" else values[0]
+        items.items = [*items.items, *contents(more)][:1000]
+        exact = isinstance(more, Items) and not more.open and not state.context.repeats
+        items.open |= not exact or state.context.reach > Reach.LIKELY
+    elif name not in _READERS:
+        items.open = True
+    return derived(*values, *items.items)
+
+
+def text_method(text: Value, name: str, values: list[Value]) -> Value | None:
+    if isinstance(text, Unknown):
+        return text if text.text and name in ("split", "strip") and not values else None
+    if not isinstance(constant(text), str):
+        return None
+    if name == "format":
+        return formatted(constant(text), values, percent=False)
+    if name == "join" and values and isinstance(items := values[0], Items):
+        parts = [part for item in items.items for part in (text, item)][1:]
+        return concatenated([*parts, text, Unknown()] if items.open else parts)
+    return computed(getattr(str, name), [text, *values]) if name in _TEXT_METHODS else None
