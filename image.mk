@@ -1,6 +1,43 @@
-# The image, and the tests that need more than .venv. The Makefile includes this file.
+# The image, and the test environments beside .venv. The Makefile includes this file.
 
-.PHONY: image
+ENVS := .envs
+TOOLS := build sdk2 sdk3 tools
+SHELL_SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh|^\# shellcheck shell' .ci docker)
 
+.PHONY: image push lint-image test-envs test-cu128 try-newer lock-tools
+
+# Both read STACK, EFA, COMPAT and BASE_IMAGE: see docs/image.md and docs/ecr.md.
 image:
-	docker/build
+	@docker/build
+
+push:
+	@docker/push
+
+lint-image: $(READY) $(ENVS)/tools/.ready
+	$(ENVS)/tools/bin/hadolint Dockerfile
+	shellcheck --external-sources $(SHELL_SCRIPTS)
+	$(BIN)/cfn-lint deploy/codebuild.yaml
+
+test-envs: $(ENVS)/sdk2/.ready $(ENVS)/sdk3/.ready $(ENVS)/tools/.ready
+	@docker-compose version > /dev/null 2>&1 || docker compose version > /dev/null 2>&1 \
+		|| echo "Local mode needs Docker Compose, so its tests will be skipped. .ci/install installs it."
+
+$(ENVS)/%/.ready: constraints/%.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip sync --quiet --python $(@D)/bin/python --compile-bytecode $<
+	touch $@
+
+test-cu128: $(READY)
+	STACK=cu128 IMAGE=smrun:cu128 docker/build
+	docker run --rm --network none smrun:cu128 selftest
+	SMRUN_TEST_IMAGE=smrun:cu128 $(BIN)/pytest -m docker tests/e2e/test_containers.py
+
+# `make try-newer PACKAGES="transformers trl"` moves only those.
+try-newer: $(READY)
+	@docker/try-newer $(PACKAGES)
+
+lock-tools: | $(BIN)/uv
+	set -e; for name in $(TOOLS); do \
+		$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --generate-hashes \
+			--custom-compile-command 'make lock-tools' $(UPGRADE) constraints/$$name.in -o constraints/$$name.txt; \
+	done

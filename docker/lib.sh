@@ -17,6 +17,11 @@ has_image() { docker image inspect "$1" > /dev/null 2>&1; }
 
 smrun_version() { sed -n 's/^__version__ = "\(.*\)"/\1/p' "$ROOT/entrypoint/smrun/__init__.py"; }
 
+require_stack() {
+  [[ $STACK == cu* && -f $ROOT/constraints/$STACK.txt ]] \
+    || fail "STACK is '$STACK'. Choose from: $(cd "$ROOT/constraints" && echo cu*.txt | sed 's/\.txt//g')."
+}
+
 # Waits for other scripts that are making this image, so that the work is done once.
 take_turn() {
   command -v flock > /dev/null || return 0
