@@ -2,18 +2,47 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from smrun.base.records import Check
+from smrun.checks import (
+    cuda,
+    efa,
+    facts,
+    gpus,
+    hub,
+    imports,
+    meeting,
+    packages,
+    resources,
+    settings,
+    skew,
+    together,
+    versions,
+)
+from smrun.checks.packages import EVERYTHING as EVERYTHING
 from smrun.checks.probing import Prober
+from smrun.checks.rules import About, Rules
 from smrun.cluster.link import Cluster
 from smrun.job.model import Job
 from smrun.machine.model import Machine, Stack
+from smrun.machine.stack import locked_versions
 from smrun.script.model import Script
 
-EVERYTHING = Script()
+HOST = Rules(gpus.RULES, resources.RULES, settings.RULES, efa.HOST_RULES)
+# A failure reason leads with the first fault, so a cause comes before its consequences.
+STACK = Rules(versions.RULES, imports.RULES, cuda.RULES, efa.STACK_RULES)
+ABOUT: dict[str, About] = {
+    about.name: about
+    for about, _ in (*HOST.entries, *STACK.entries, *together.RULES.entries, *hub.RULES.entries)
+}
 
 
-def host_checks(job: Job, machine: Machine, environ: Mapping[str, str]) -> list[Check]:
-    return []
+def host_checks(
+    job: Job, machine: Machine, environ: Mapping[str, str], *, exact_type: bool = False
+) -> list[Check]:
+    """Before any install. `environ` is the user's own; `exact_type` demands the type's very cards."""
+    return HOST.run(facts.Host(job=job, machine=machine, environ=environ, exact_type=exact_type), job.host)
 
 
 def stack_checks(
@@ -26,7 +55,26 @@ def stack_checks(
     *,
     needs_torch: bool,
 ) -> list[Check]:
-    return []
+    """After the install, on this host alone. `environ` is what the ranks will get."""
+    host = facts.Host(job=job, machine=machine, environ=environ)
+    checks = STACK.run(
+        facts.probed(facts.read(host, stack, script, needs_torch=needs_torch), prober), job.host
+    )
+    if "installs" in script.traits:
+        # The script changes the stack before it trains, and may well be mending this very fault.
+        return [replace(check, status="warn") if check.status == "fail" else check for check in checks]
+    return checks
+
+
+def _vital(stack: Stack, script: Script, *, forms_group: bool) -> frozenset[str]:
+    if script.kind == "shell" or not script.complete:
+        return frozenset({*packages.CORE, *packages.imported(stack, script)})
+    named = packages.imported(stack, script) | ({"torch"} if forms_group else set())
+    # A package that is missing here is known only by the name of its module.
+    named |= {entry.module.partition(".")[0] for entry in script.imports if entry.certain}
+    return frozenset(
+        named | (packages.with_dependencies(named, list(packages.needs(stack))) & {*packages.CORE})
+    )
 
 
 def cluster_checks(
@@ -43,9 +91,43 @@ def cluster_checks(
     forms_group: bool,
     master_addr: str,
     master_port: int,
+    launcher_meets: bool = False,
 ) -> list[Check]:
-    return []
+    """Every host of the job calls this at once. `world` holds those that train with this one, in rank order.
+
+    `launcher_meets` says that the launcher needs MASTER_PORT even if the script forms no group.
+    """
+    differences = cluster.agree(
+        "check-versions",
+        stack.versions,
+        lambda offers: skew.differences(offers, locked_versions(stack)) if len(offers) > 1 else [],
+        dict[str, str],
+        list[skew.Difference],
+    )
+    lone = len(world) == 1 and ranks <= 1 and not forms_group
+    own = meeting.Member(
+        world=tuple(world),
+        ranks=max(ranks, 1),
+        gpus=len(machine.visible_gpus) if stack.cuda and "gloo_only" not in script.traits else 0,
+        forms_group=forms_group,
+        unable="one process runs alone" if lone else meeting.torch_trouble(prober),
+    )
+    members, blocked = meeting.meet(cluster, own, (master_addr, master_port))
+    conclusion, nccl_log = meeting.try_collectives(cluster, members, blocked, environ, prober)
+    seen = together.Together(
+        host=job.host,
+        machine=machine,
+        members=members,
+        launcher_meets=launcher_meets,
+        differences=tuple(differences),
+        vital=_vital(stack, script, forms_group=forms_group) if differences else frozenset(),
+        blocked=tuple(blocked),
+        conclusion=conclusion,
+        nccl_log=nccl_log,
+    )
+    return together.RULES.run(seen, job.host)
 
 
 def hub_checks(job: Job, script: Script, environ: Mapping[str, str]) -> list[Check]:
-    return []
+    """For the leader alone. It may take a few seconds, so it belongs in a thread."""
+    return hub.RULES.run(hub.Wish(job, script, environ), job.host)

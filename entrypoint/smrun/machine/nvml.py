@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from smrun.machine.deadline import within
 from smrun.machine.model import Gpu
 
 T = TypeVar("T")
@@ -29,31 +30,25 @@ def _library() -> Any:
     return pynvml
 
 
-_stuck: list[threading.Thread] = []
+# Held for the length of a call, so that a stuck driver collects one abandoned thread and no more.
+_busy = threading.Lock()
 
 
 def ask(question: Callable[[Any], T], timeout: float) -> T:
-    """Calls `question(pynvml)` in a thread that is abandoned at the deadline."""
-    answers: list[T] = []
-    errors: list[Exception] = []
+    """Calls `question(pynvml)`, and gives up on it at the deadline."""
 
-    def work() -> None:
+    def work() -> T:
         try:
-            answers.append(question(_library()))
-        except Exception as error:
-            errors.append(error)
+            return question(_library())
+        finally:
+            _busy.release()
 
-    if any(thread.is_alive() for thread in _stuck):
+    if not _busy.acquire(timeout=min(timeout, 1)):
         raise NvmlError("NVML has not answered an earlier call")
-    thread = threading.Thread(target=work, name="nvml", daemon=True)
-    thread.start()
-    thread.join(timeout)
-    if answers:
-        return answers[0]
-    if errors:
-        raise NvmlError(str(errors[0]) or type(errors[0]).__name__)
-    _stuck[:] = [thread]
-    raise NvmlError(f"NVML did not answer within {timeout:g} s")
+    try:
+        return within(timeout, work)
+    except Exception as error:
+        raise NvmlError(str(error) or type(error).__name__) from None
 
 
 def _optional(nvml: Any, read: Callable[[], T], default: T) -> T:

@@ -1,0 +1,153 @@
+"""Whether torch can use the GPUs. What the probes saw outranks what the tables predict."""
+
+from smrun.base.records import Status
+from smrun.base.text import counted, listed
+from smrun.checks.facts import Installed
+from smrun.checks.gpus import NO_GPU, REPLACE_HOST, described
+from smrun.checks.rules import Result, Rules, brief, broke
+from smrun.machine import cuda
+
+RULES = Rules[Installed]()
+_CU128 = "Use the cu128 image (make image STACK=cu128)"
+
+
+def _doom(facts: Installed) -> Status:
+    """A rehearsal on a laptop runs on the CPU when its GPU is of no use; a paid host would be wasted."""
+    return "warn" if facts.job.instance_type == "local" and not facts.whole_stack else "fail"
+
+
+def _not_applicable(facts: Installed) -> Result | None:
+    if not facts.machine.visible_gpus:
+        return NO_GPU
+    if not facts.needs_torch:
+        return Result("skip", "the job does not use torch")
+    if facts.build.outcome.torch_error:
+        return Result("skip", "torch does not import")
+    return None if facts.stack.cuda else Result("skip", "torch was built without CUDA")
+
+
+def _driver_too_old(facts: Installed) -> bool:
+    oldest, driver = cuda.oldest_driver(facts.stack.cuda), cuda.numbers(facts.machine.driver)
+    return bool(oldest and driver and driver < cuda.numbers(oldest))
+
+
+def _without_kernels(facts: Installed) -> list[int]:
+    """By CUDA's index."""
+    built = facts.build.value.architectures if facts.build.value else ()
+    working = [index for index, kernel in enumerate(facts.kernels) if kernel.value and not kernel.value.error]
+    return [
+        index
+        for index, gpu in enumerate(facts.machine.visible_gpus)
+        if built and gpu.capability != (0, 0) and not cuda.has_kernels(gpu.capability, built)
+        if index not in working
+    ]
+
+
+@RULES.check(
+    "driver",
+    "driver-mismatch",
+    fails="CUDA does not start and the driver is too old for it, or torch is a CPU build on a GPU host.",
+)
+def driver(facts: Installed) -> Result:
+    machine, release, build = facts.machine, facts.stack.cuda, facts.build.value
+    if machine.visible_gpus and build and not release:
+        return Result(
+            _doom(facts),
+            f"torch {build.version} was built without CUDA, so {described(machine.visible_gpus)} would idle",
+            "a CUDA build of torch",
+            "Remove torch, or the index that serves its CPU build, from requirements.txt.",
+        )
+    if skipped := _not_applicable(facts):
+        return skipped
+    seen = f"driver {machine.driver} with torch's CUDA {release}"
+    if not _driver_too_old(facts):
+        return Result("pass", seen)
+    if build is None:
+        return broke(facts.build.trouble)
+    if build.gpus:
+        return Result("pass", f"{seen}, through the compat libraries")
+    compat = str(cuda.COMPAT_FOLDER) in facts.environ.get("LD_LIBRARY_PATH", "").split(":")
+    has_fallback = cuda.numbers(release)[0] > 12 and machine.driver and cuda.numbers(machine.driver) > (525,)
+    return Result(
+        _doom(facts),
+        f"The driver {machine.driver} is too old for torch's CUDA {release}"
+        + (f", and the compat libraries did not help ({brief(build.cuda_error, 150)})" if compat else ""),
+        f"driver {cuda.oldest_driver(release)} or later",
+        f"{_CU128}." if has_fallback else "Use a newer instance type, or a torch built for an older CUDA.",
+    )
+
+
+@RULES.check("gpu-architecture", "gpu-feature-unsupported", fails="torch has no kernels for the card.")
+def architecture(facts: Installed) -> Result:
+    if skipped := _not_applicable(facts):
+        return skipped
+    build = facts.build.value
+    if not (build and build.architectures):
+        return Result("skip", "torch did not say which cards it was built for")
+    if not (lacking := _without_kernels(facts)):
+        return Result("pass", f"torch has kernels for {described(facts.machine.visible_gpus)}")
+    gpu = facts.machine.visible_gpus[lacking[0]]
+    if gpu.capability < (7, 0):
+        fix = "Use a newer instance type, such as ml.g5."
+    elif gpu.capability < (7, 5):
+        fix = f"{_CU128}, or a newer instance type."
+    else:
+        fix = "Use a newer torch: remove its pin from requirements.txt, or update the image."
+    major, minor = gpu.capability
+    return Result(
+        _doom(facts),
+        f"torch {build.version} has no kernels for the {gpu.name} (sm_{major}{minor})",
+        f"a card that runs one of {listed(build.architectures, 12)}",
+        fix,
+    )
+
+
+@RULES.check("torch-gpus", "driver-mismatch", fails="CUDA gives torch fewer GPUs than NVML shows.")
+def count(facts: Installed) -> Result:
+    if skipped := _not_applicable(facts):
+        return skipped
+    build, expected = facts.build.value, len(facts.machine.visible_gpus)
+    if build is None or build.gpus is None:
+        return broke(facts.build.trouble)
+    if build.gpus >= expected:
+        return Result("pass", f"torch sees {counted(build.gpus, 'GPU')}")
+    if not build.gpus and _driver_too_old(facts):
+        return Result("skip", "the driver is too old")
+    return Result(
+        _doom(facts),
+        f"torch sees {counted(build.gpus, 'GPU')}" + (build.cuda_error and f": {brief(build.cuda_error)}"),
+        f"the {expected} that NVML shows",
+        f"Keep other copies of libcuda.so out of LD_LIBRARY_PATH. Otherwise: {REPLACE_HOST}",
+    )
+
+
+@RULES.check(
+    "gpu-compute",
+    "gpu-hardware-fault",
+    fails="A small matrix product raises an error, or is wrong, on any GPU.",
+)
+def compute(facts: Installed) -> Result:
+    if skipped := _not_applicable(facts):
+        return skipped
+    started = facts.build.value.gpus if facts.build.value else None
+    kernels = {
+        index: kernel
+        for index, kernel in enumerate(facts.kernels[:started])
+        if index not in _without_kernels(facts)
+    }
+    if not kernels:
+        return Result("skip", "torch can use no GPU")
+    faults = [
+        f"GPU {index} "
+        + (f"failed: {brief(value.error)}" if value.error else f"got {value.wrong} values wrong")
+        for index, kernel in kernels.items()
+        if (value := kernel.value) and (value.error or value.wrong)
+    ]
+    if faults:
+        others = f" ({counted(len(faults), 'GPU')} did)" if len(faults) > 1 else ""
+        return Result(_doom(facts), f"In a small matrix product, {faults[0]}{others}", "", REPLACE_HOST)
+    if silent := [
+        f"on GPU {index}, {kernel.trouble}" for index, kernel in kernels.items() if not kernel.value
+    ]:
+        return broke(silent[0])
+    return Result("pass", f"a matrix product is right on {counted(len(kernels), 'GPU')}")

@@ -1,0 +1,90 @@
+"""Which installed packages a script depends on, and whose requirements are not met."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from smrun.machine.model import Stack
+from smrun.machine.stack import canonical
+from smrun.script.model import Import, Place, Script
+
+# The packages that are released against each other, each with the names that make it load its real parts.
+CORE = {
+    "torch": (),
+    "torchvision": ("ops",),
+    "transformers": ("AutoModelForCausalLM", "AutoTokenizer", "Trainer"),
+    "accelerate": ("Accelerator",),
+    "peft": ("LoraConfig",),
+    "trl": ("SFTTrainer",),
+    "datasets": ("Dataset",),
+    "lightning": ("Trainer",),
+    "bitsandbytes": ("nn",),
+    "deepspeed": (),
+    "mpi4py": ("MPI",),
+}
+EVERYTHING = Script(
+    imports=tuple(Import(name, names, Place("selftest", 1, name), True) for name, names in CORE.items())
+)
+_EXTRA = re.compile(r";.*\bextra\s*==")
+
+
+class Need(NamedTuple):
+    """One requirement of an installed package."""
+
+    package: str
+    needs: str
+    specifier: str
+    met: bool
+
+    def describe(self, stack: Stack) -> str:
+        found = stack.packages.get(self.needs)
+        state = f"{found.version} is installed" if found else "it is not installed"
+        version = stack.packages[self.package].version
+        return f"{self.package} {version} requires {self.needs}{self.specifier}, but {state}"
+
+
+def needs(stack: Stack) -> Iterator[Need]:
+    """The requirements that apply to the stack's interpreter, extras aside."""
+    from packaging.requirements import Requirement
+
+    for name, package in stack.packages.items():
+        for line in package.requires:
+            if _EXTRA.search(line):
+                continue
+            try:
+                wanted = Requirement(line)
+                if wanted.marker and not wanted.marker.evaluate(stack.markers):
+                    continue
+                found = stack.packages.get(canonical(wanted.name))
+                met = found is not None and (
+                    not wanted.specifier or wanted.specifier.contains(found.version, prereleases=True)
+                )
+            except ValueError:
+                continue  # Metadata from before today's rules, which proves nothing.
+            yield Need(name, canonical(wanted.name), str(wanted.specifier), met)
+
+
+def providers(stack: Stack, module: str) -> set[str]:
+    top = module.partition(".")[0]
+    named = {canonical(top)} & stack.packages.keys()
+    return named or {name for name, package in stack.packages.items() if top in package.modules}
+
+
+def imported(stack: Stack, script: Script) -> set[str]:
+    """The packages that the script's own code names."""
+    modules = {entry.module.partition(".")[0] for entry in script.imports}
+    if "trainer" in script.traits:
+        modules.add("accelerate")  # Only an extra of transformers, but its Trainer cannot do without.
+    return {name for module in modules for name in providers(stack, module)}
+
+
+def with_dependencies(names: set[str], all_needs: list[Need]) -> set[str]:
+    found = set(names)
+    while more := {need.needs for need in all_needs if need.package in found} - found:
+        found |= more
+    return found
+
+
+def public(version: str) -> str:
+    """Without the local part: 2.14.1+cu130 is the release 2.14.1."""
+    return version.partition("+")[0]

@@ -1,0 +1,72 @@
+"""A check is one decorated function from facts to a Result. The docs' table is made from the same entries."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from smrun.base.records import Check, Status
+from smrun.base.secrets import mask
+from smrun.base.text import clip
+
+Facts = TypeVar("Facts")
+
+
+class Result(Struct, frozen=True):
+    status: Status
+    seen: str
+    expected: str = ""
+    fix: str = ""
+
+
+class About(NamedTuple):
+    name: str
+    # The name, in the table of causes, of a job that this check ends.
+    cause: str
+    fails: str
+    warns: str
+
+
+# None when the record is another host's to give.
+Judge = Callable[[Facts], Result | None]
+
+
+class Rules(Generic[Facts]):
+    def __init__(self, *parts: "Rules[Facts]") -> None:
+        self.entries: list[tuple[About, Judge[Facts]]] = [entry for part in parts for entry in part.entries]
+
+    def check(
+        self, name: str, cause: str, *, fails: str = "", warns: str = ""
+    ) -> Callable[[Judge[Facts]], Judge[Facts]]:
+        def add(judge: Judge[Facts]) -> Judge[Facts]:
+            self.entries.append((About(name, cause, fails, warns), judge))
+            return judge
+
+        return add
+
+    def run(self, facts: Facts, host: str) -> list[Check]:
+        checks = []
+        for about, judge in self.entries:
+            try:
+                result = judge(facts)
+            except Exception as error:
+                result = broke(f"{type(error).__name__}: {error}")
+            if result:
+                checks.append(
+                    Check(about.name, result.status, result.seen, result.expected, result.fix, host)
+                )
+        return checks
+
+
+def broke(why: str) -> Result:
+    """A check's own trouble says nothing about the job, and so never stops it."""
+    return Result("warn", f"The check could not be completed: {brief(why)}")
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return "fail" if "fail" in statuses else "warn"
+
+
+def brief(text: str, limit: int = 300) -> str:
+    """Another program's message on one line, short enough to leave room for the fix in a failure reason."""
+    return clip(mask(" ".join(text.split())), limit).rstrip(".")

@@ -1,0 +1,168 @@
+"""The checks that span hosts. A fault is recorded once, by the host that it points to."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from smrun.base.records import Status
+from smrun.base.text import counted, listed
+from smrun.checks import efa, meeting, trials
+from smrun.checks.gpus import REPLACE_HOST
+from smrun.checks.meeting import Member
+from smrun.checks.ports import Blocked
+from smrun.checks.rules import Result, Rules, broke
+from smrun.checks.skew import Difference
+from smrun.checks.trials import Conclusion
+from smrun.machine.model import Machine
+
+_OPEN_UP = "Let the job's security group accept all traffic from itself, inbound and outbound."
+
+
+class Together(Struct, frozen=True, kw_only=True):
+    host: str
+    machine: Machine
+    members: dict[str, Member]
+    # The launcher itself meets at MASTER_PORT, whatever the script does.
+    launcher_meets: bool = False
+    differences: tuple[Difference, ...] = ()
+    # The packages whose versions must agree for the ranks to compute the same thing.
+    vital: frozenset[str] = frozenset()
+    blocked: tuple[Blocked, ...] = ()
+    # None when no trial was run.
+    conclusion: Conclusion | None = None
+    nccl_log: tuple[str, ...] = ()
+
+    @property
+    def own(self) -> Member:
+        return self.members[self.host]
+
+    @property
+    def doom(self) -> Status:
+        return "fail" if self.own.forms_group else "warn"
+
+    @property
+    def world_blocked(self) -> list[Blocked]:
+        return [block for block in self.blocked if block.source in self.own.world]
+
+
+RULES = Rules[Together]()
+
+
+@RULES.check(
+    "same-versions",
+    "version-skew",
+    fails="Hosts differ in a package that the script imports, or in a main package beneath one.",
+    warns="They differ in another package.",
+)
+def same_versions(facts: Together) -> Result | None:
+    if len(facts.members) == 1:
+        return Result("skip", "the job has one host")
+    if not facts.differences:
+        return Result("pass", f"all {len(facts.members)} hosts have the same versions")
+    own = [difference for difference in facts.differences if difference.host == facts.host]
+    if not own:
+        return None
+    own.sort(key=lambda difference: difference.package not in facts.vital)
+    more = f"; and {len(own) - 3} more" if len(own) > 3 else ""
+    return Result(
+        "fail" if own[0].package in facts.vital else "warn",
+        "; ".join(map(str, own[:3])) + more,
+        "the same versions on every host",
+        f"Pin {own[0].package} to one version in requirements.txt, and give all hosts the same image.",
+    )
+
+
+def _most_involved(blocked: list[Blocked]) -> str:
+    ends = Counter(host for block in blocked for host in (block.target.host, block.source))
+    return ends.most_common(1)[0][0]
+
+
+@RULES.check(
+    "ports",
+    "rendezvous-failure",
+    fails="`MASTER_PORT` is taken or cannot be reached, or two hosts cannot connect as the group must.",
+    warns="The job forms no group, or its collectives pass all the same.",
+)
+def ports(facts: Together) -> Result | None:
+    own, blocked = facts.own, facts.world_blocked
+    if len(own.world) == 1:
+        return Result("skip", "this host trains with no other")
+    at_rendezvous: Status = "fail" if facts.launcher_meets else facts.doom
+    if own.master_port_error:
+        seen = f"{facts.host} cannot listen on MASTER_PORT {own.master_port_error}"
+        return Result(at_rendezvous, seen, "a free port", "Set the variable MASTER_PORT to another port.")
+    if not blocked:
+        return Result("pass", f"reaches {listed(host for host in own.world if host != facts.host)}")
+    fatal = meeting.cut(blocked)
+    shown = sorted(fatal or blocked, key=lambda block: not block.target.rendezvous)
+    if facts.host != _most_involved(shown):
+        return None
+    failed = bool(fatal) or (facts.conclusion is not None and facts.conclusion.end == "broken")
+    return Result(
+        at_rendezvous if shown[0].target.rendezvous else facts.doom if failed else "warn",
+        "; ".join(map(str, shown[:2])) + (f"; and {len(shown) - 2} more" if len(shown) > 2 else ""),
+        "every TCP port open between the job's hosts",
+        _OPEN_UP,
+    )
+
+
+def _remedy(conclusion: Conclusion) -> str:
+    seen = conclusion.seen.lower()
+    if "/dev/shm" in seen or "shared memory" in seen:
+        return "Start the container with --shm-size=2g (shm_size in local mode's container_config)."
+    if "interface" in seen or "find address for" in seen or "ifname" in seen:
+        return "Remove NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME from the job's environment."
+    if conclusion.alone or "wrong values" in seen:
+        return f"Remove any NCCL_*, GLOO_* and FI_* variables that the job sets. Otherwise: {REPLACE_HOST}"
+    return f"{_OPEN_UP} If it does: {REPLACE_HOST}"
+
+
+@RULES.check(
+    "collectives",
+    "efa-nccl-setup",
+    fails="A collective over all ranks raises an error, stalls or gives wrong values, and does so again.",
+    warns="The job forms no group, or the second try passes.",
+)
+def collectives(facts: Together) -> Result | None:
+    world, conclusion = facts.own.world, facts.conclusion
+    if conclusion is None:
+        return Result("skip", meeting.why_no_trial(world, facts.members, list(facts.blocked)))
+    backend = meeting.backend(world, facts.members)
+    if conclusion.end == "sound":
+        ranks = counted(sum(facts.members[host].ranks for host in world), "rank")
+        seen = f"{backend} gives the right values over {ranks} on {counted(len(world), 'host')}"
+        if conclusion.bandwidth:
+            seen += f", at a bus bandwidth of {conclusion.bandwidth / 1e9:.3g} GB/s"
+        if conclusion.unsupported:
+            seen += f" (it has no {listed(conclusion.unsupported)})"
+        return Result("pass", seen)
+    if conclusion.end == "broken" and facts.world_blocked:
+        return Result("skip", "a port is blocked")
+    if facts.host != conclusion.suspects[0]:
+        return None
+    if conclusion.end == "unknown":
+        return broke(conclusion.seen)
+    if conclusion.end == "flaky":
+        seen = f"The {backend} collectives passed only at the second try: {conclusion.seen}"
+        return Result("warn", seen, "", _remedy(conclusion))
+    return Result(facts.doom, f"The {backend} collectives fail {conclusion.seen}", "", _remedy(conclusion))
+
+
+@RULES.check("transport", "efa-nccl-setup", warns="The host has EFA devices, but NCCL uses TCP.")
+def transport(facts: Together) -> Result:
+    network = trials.nccl_network(facts.nccl_log)
+    if not (network and facts.conclusion and facts.conclusion.end in ("sound", "flaky")):
+        return Result("skip", "NCCL reported no transport" if facts.nccl_log else "NCCL was not used")
+    within = sorted({line.removeprefix("via ") for line in facts.nccl_log if line.startswith("via ")})
+    ways = [f"{' and '.join(within)} within the host"] if within else []
+    if len(facts.own.world) == 1:
+        return Result("pass", f"NCCL uses {ways[0]}" if ways else "NCCL needs no transport for one rank")
+    if network != "TCP" or not facts.machine.efa_devices:
+        return Result("pass", "NCCL uses " + ", and ".join([f"{network} between hosts", *ways]))
+    unset = "Remove NCCL_NET, NCCL_NET_PLUGIN and FI_PROVIDER; NCCL_DEBUG=INFO shows why the plugin gave up."
+    return Result(
+        "warn",
+        f"NCCL sends over TCP although this host has {counted(len(facts.machine.efa_devices), 'EFA device')}",
+        "EFA, which is several times faster",
+        unset if facts.machine.efa_plugin else efa.BUILD_WITH_EFA,
+    )

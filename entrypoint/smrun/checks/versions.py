@@ -1,0 +1,132 @@
+"""The installed versions against the lock, against each other, and against torch's build."""
+
+import re
+from collections.abc import Sequence
+
+from smrun.base.text import counted, listed
+from smrun.checks.facts import Installed
+from smrun.checks.packages import CORE, Need
+from smrun.checks.rules import Result, Rules
+
+RULES = Rules[Installed]()
+_UNPIN = "Remove the pin from requirements.txt, or pin releases that fit each other."
+
+
+def _dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))
+
+
+@RULES.check("lock", "version-skew", warns="A package is not at the version that the image was built with.")
+def lock(facts: Installed) -> Result:
+    if not facts.locked:
+        return Result("skip", f"{facts.stack.python} was not installed from a lock")
+    if not (drift := facts.drift):
+        return Result("pass", f"all {counted(len(facts.locked), 'locked package')} are at their versions")
+    changes = [
+        f"{name} {drift[name] or 'is missing'} (locked: {facts.locked[name]})"
+        for name in sorted(drift, key=lambda name: name not in CORE)
+    ]
+    return Result(
+        "warn",
+        f"The stack differs from its lock: {listed(changes, 5)}",
+        "the versions that were tested together",
+        "Unless you need these, remove their pins from requirements.txt.",
+    )
+
+
+def _is_torchvisions(need: Need) -> bool:
+    return (need.package, need.needs) == ("torchvision", "torch")
+
+
+@RULES.check(
+    "requirements",
+    "version-skew",
+    fails="A main package that the script imports rules out the installed release of another.",
+    warns="Any other requirement between installed packages is not met.",
+)
+def requirements(facts: Installed) -> Result:
+    def dooms(need: Need) -> bool:
+        if facts.whole_stack:
+            return need.package in facts.used
+        # Bounds on the small packages are mostly caution, and jobs run with them broken every day.
+        return need.package in facts.imported and need.package in CORE and need.needs in CORE
+
+    unmet = sorted((need for need in facts.unmet if not _is_torchvisions(need)), key=lambda n: not dooms(n))
+    if not unmet:
+        return Result("pass", f"the requirements of {counted(len(facts.stack.packages), 'package')} are met")
+    more = f"; and {len(unmet) - 3} more" if len(unmet) > 3 else ""
+    seen = "; ".join(need.describe(facts.stack) for need in unmet[:3]) + more
+    return Result("fail" if dooms(unmet[0]) else "warn", seen, "", _UNPIN)
+
+
+@RULES.check(
+    "torchvision",
+    "torch-build-mismatch",
+    fails="The script imports torchvision, which was released for another torch.",
+    warns="The script does not import it, or only its compiled operators do not load.",
+)
+def torchvision(facts: Installed) -> Result:
+    versions = facts.stack.versions
+    if not {"torch", "torchvision"} <= versions.keys():
+        return Result("skip", "torchvision is not installed beside torch")
+    pair = f"torchvision {versions['torchvision']} with torch {versions['torch']}"
+    fix = "Pin torch and torchvision together in requirements.txt, or neither."
+    has_ops = facts.imports.value.torchvision_ops if facts.imports.value else None
+    unmet = next(filter(_is_torchvisions, facts.unmet), None)
+    if unmet:
+        doomed = facts.whole_stack or ("torchvision" in facts.imported and not has_ops)
+        return Result("fail" if doomed else "warn", unmet.describe(facts.stack), "", fix)
+    if has_ops is False:
+        seen = f"The compiled operators do not load in {pair}"
+        return Result("fail" if facts.whole_stack else "warn", seen, "builds for the same CUDA", fix)
+    return Result("pass", pair)
+
+
+@RULES.check(
+    "nccl",
+    "torch-build-mismatch",
+    fails="As for the warning, under `selftest`.",
+    warns="torch loads an older NCCL than it was built with.",
+)
+def nccl(facts: Installed) -> Result:
+    build = facts.build.value
+    if not (build and build.nccl_loaded):
+        return Result("skip", "torch has loaded no NCCL library" if build else "torch was not loaded")
+    if build.nccl_loaded >= build.nccl_built:
+        return Result("pass", f"torch loads NCCL {_dotted(build.nccl_loaded)}")
+    return Result(
+        "fail" if facts.whole_stack else "warn",
+        f"torch loads NCCL {_dotted(build.nccl_loaded)} from {build.nccl_path}",
+        f"{_dotted(build.nccl_built)}, which it was built with, or later",
+        "Remove the other NCCL from requirements.txt, LD_LIBRARY_PATH or LD_PRELOAD.",
+    )
+
+
+def _bitsandbytes_cudas(facts: Installed) -> set[str]:
+    """The major CUDA versions that its libraries were built for."""
+    folders = (folder / "bitsandbytes" for folder in facts.stack.sys_path)
+    folder = next((folder for folder in folders if folder.is_dir()), None)
+    names = [path.name for path in folder.glob("libbitsandbytes_cuda*.so")] if folder else []
+    return {match[1] for name in names if (match := re.search(r"cuda(\d\d)", name))}
+
+
+@RULES.check(
+    "bitsandbytes",
+    "extension-abi-mismatch",
+    fails="The script imports bitsandbytes on a GPU host, and it has no working library for torch's CUDA.",
+    warns="The script does not import it, or the host has no GPU.",
+)
+def bitsandbytes(facts: Installed) -> Result:
+    version, release = facts.stack.versions.get("bitsandbytes"), facts.stack.cuda
+    if not (version and release):
+        return Result("skip", "bitsandbytes is not installed beside a CUDA build of torch")
+    on_gpu = bool(facts.build.value and facts.build.value.gpus)
+    loaded = facts.imports.value.bitsandbytes_cuda if facts.imports.value and on_gpu else None
+    if loaded or (loaded is None and release.partition(".")[0] in _bitsandbytes_cudas(facts)):
+        return Result("pass", f"bitsandbytes {version} has a library for torch's CUDA {release}")
+    return Result(
+        "fail" if facts.whole_stack or (on_gpu and "bitsandbytes" in facts.imported) else "warn",
+        f"bitsandbytes {version} has no working library for torch's CUDA {release}",
+        "a release that was built for it",
+        "Remove the pin on bitsandbytes from requirements.txt, or raise it.",
+    )

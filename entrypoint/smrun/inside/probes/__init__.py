@@ -1,0 +1,1 @@
+"""What the checks try in the training interpreter. Each `run` returns plain data and judges nothing."""
