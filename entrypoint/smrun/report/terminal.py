@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import msgspec
 
 from smrun.base.records import Check, Finding
 from smrun.base.secrets import mask, mask_data
+from smrun.diagnose.reason import ESCAPES, one_line
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 
@@ -66,19 +67,44 @@ def print_records(records: Sequence[Check | Finding]) -> None:
         else (record.status, f"{record.file}:{record.line}", mask(f"{finding_text(record)} [{record.rule}]"))
         for record in records
     ]
-    if not sys.stdout.isatty():
-        width = max((len(subject) for _, subject, _ in rows), default=0)
-        for status, subject, text in rows:
-            print(f"{status}  {subject:{width}}  {text}")
+    if sys.stdout.isatty():
+        _print_table(
+            [((status, _COLOURS[status]), (subject, "bold"), (text, "")) for status, subject, text in rows]
+        )
         return
+    width = max((len(subject) for _, subject, _ in rows), default=0)
+    for status, subject, text in rows:
+        _print_plain(f"{status}  {subject:{width}}  {text}")
 
+
+def print_fields(fields: Mapping[str, str]) -> None:
+    """Labelled values, less the empty ones."""
+    rows = [(f"{label}:", mask(value)) for label, value in fields.items() if value]
+    if sys.stdout.isatty():
+        _print_table([((label, "bold"), (value, "")) for label, value in rows])
+        return
+    for label, value in rows:
+        _print_plain(f"{label} {value}")
+
+
+def _print_plain(line: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(ESCAPES.sub("", line).encode(encoding, errors="backslashreplace").decode(encoding))
+
+
+def _print_table(rows: Sequence[Sequence[tuple[str, str]]]) -> None:
+    """Each cell is a text and its style. The last column wraps; the others do only on a narrow terminal."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    if not rows:
+        return
+    console = Console()
     table = Table(box=None, show_header=False, pad_edge=False)
-    for no_wrap in (True, True, False):
-        table.add_column(no_wrap=no_wrap, overflow="fold")
-    for status, subject, text in rows:
-        table.add_row(Text(status, _COLOURS[status]), Text(subject, "bold"), Text(text))
-    Console().print(table)
+    for _ in rows[0][:-1]:
+        table.add_column(max_width=max(console.width // 3, 8), overflow="fold")
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(one_line(text), style) for text, style in row))
+    console.print(table)

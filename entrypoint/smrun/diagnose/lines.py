@@ -1,0 +1,99 @@
+"""A log line, less what launchers, log services and terminals put around it."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from smrun.diagnose.reason import ESCAPES
+
+# Of a longer line, only the start and the end are read.
+LINE_LIMIT = 8192
+
+_OCTAL = re.compile(r"#0(00|11|12|15|33)")
+# A carriage return inside a shell's complaint is evidence; any other one redraws a progress bar.
+_QUOTED_RETURN = re.compile(r"\r(?=[:'\"](?:[ :]|$))")
+_HOST = r"(?P<host>algo-\d{1,4})"
+_MARGIN = re.compile(
+    # The tables of the CloudWatch console and the AWS CLI, then the time of day or of the epoch.
+    r"(?P<table>\| {1,4}(?=\d{4})|EVENTS\t(?:\d{13,56}\t){0,2})?"
+    r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?(?: {1,4}\| |[ \t])"
+    r"|\d{13}(?: {1,4}\| |[ \t,]))?"
+    # A log stream's name, or the label of Docker Compose or of `smrun run`.
+    rf"(?:(?:[\w-]{{1,80}}/|\[)?{_HOST}(?:-\w{{1,13}}){{0,2}}(?:\] | {{0,12}}\| ?|(?<=\d{{9}})[ \t]))?"
+)
+_TAG = re.compile(
+    r"\[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,(?P<host>[\w.-]{1,64}))?\] ?<std(?:err|out)>:(?: (?! File))?"
+    r"|\[rank(?P<rank>\d{1,6})\]:(?: |(?=[\[A-Z])|$)"
+    r"|\[default(?P<local>\d{1,3})\]:"
+    r"|^(?P<pdsh>algo-\d{1,4}): "
+)
+_BAR = re.compile(r"\[[\d:]{1,12}(?:<[\d:?]{1,12})?, [^\[\]]{0,24}(?:/s|s/\w{1,12})[^\[\]]{0,200}\]")
+
+
+class Origin(Struct, frozen=True):
+    """Who printed a line, as far as its labels tell."""
+
+    host: str | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+
+
+class Line(Struct, frozen=True):
+    text: str
+    # The stream that it came in, which several ranks may share.
+    source: Origin = Origin()
+    # From `[rankN]:`, which torch puts only before an uncaught exception and its own log lines.
+    label: int | None = None
+    is_bar: bool = False
+
+    @property
+    def origin(self) -> Origin:
+        return self.source if self.label is None else Origin(self.source.host, self.label)
+
+
+def cut(text: str) -> str:
+    return text if len(text) <= LINE_LIMIT else f"{text[: LINE_LIMIT // 2]} {text[1 - LINE_LIMIT // 2 :]}"
+
+
+def _without_bar(line: Line) -> Iterator[Line]:
+    """A bar does not end its line, so whatever comes next is glued to it."""
+    bars = list(_BAR.finditer(line.text)) if "/" in line.text and line.label is None else []
+    if not bars:
+        yield line
+        return
+    yield Line(line.text[: bars[-1].end()], line.source, is_bar=True)
+    if rest := line.text[bars[-1].end() :]:
+        yield Line(rest, line.source)
+
+
+def _by_tag(text: str, source: Origin) -> Iterator[Line]:
+    start, label = 0, None
+    for tag in _TAG.finditer(text):
+        if text[start : tag.start()].strip():
+            yield Line(text[start : tag.start()], source, label)
+        start, label = tag.end(), int(tag["rank"]) if tag["rank"] else None
+        source = Origin(
+            tag["host"] or tag["pdsh"] or source.host,
+            int(tag["mpi"]) if tag["mpi"] else source.rank,
+            int(tag["local"]) if tag["local"] else source.local_rank,
+        )
+    yield Line(text[start:], source, label)
+
+
+def split(raw: str) -> Iterator[Line]:
+    """One physical line may hold the words of several processes."""
+    text = _OCTAL.sub(lambda code: chr(int(code[1], 8)), cut(raw))
+    text = ESCAPES.sub("", text).replace("\0", "").rstrip("\r")
+    margin = _MARGIN.match(text)
+    assert margin  # Every part of it is optional.
+    text = text[margin.end() :]
+    if margin["table"]:
+        text = re.sub(r"(?:\||\t\d{13})$", "", text)
+    for piece in _by_tag(_QUOTED_RETURN.sub(r"\\r", text), Origin(margin["host"])):
+        parts = re.split("[\r\n]", piece.text)
+        for number, part in enumerate(parts, 1):
+            if part or len(parts) == 1:
+                lines = _without_bar(Line(part.rstrip(), piece.source, piece.label))
+                # A bar that was drawn over is not a line of its own.
+                yield from (line for line in lines if not line.is_bar or number == len(parts))

@@ -1,0 +1,254 @@
+"""Collects the failures that a log shows, in bounded memory however long the log is."""
+
+import re
+from collections import Counter
+from typing import Literal
+
+from msgspec import Struct
+
+from smrun.diagnose import markers
+from smrun.diagnose.causes import hint_patterns
+from smrun.diagnose.lines import Line, Origin, split
+from smrun.diagnose.tracebacks import DUMP, FRAME, HEADER, Dump, Error, Traceback, raised
+
+_MOST_OPEN = 1024
+_MOST_KINDS = 200
+# How many lines after a failure are read closely, for its end and for signs that the job went on.
+_ATTENTION = 600
+# How much each kind of line counts as such a sign. A dying process still draws its bar once more.
+BAR, STEP, FINISH = 1, 3, 60
+
+# `certain`: only a dying process prints it. `likely`: a handler can print the same. `possible`: it looks
+# handled. `aside`: from a thread or a logger. `report`: a launcher's word on a child. `ignored`: by Python.
+Weight = Literal["certain", "likely", "possible", "aside", "report", "ignored"]
+_PREFACES: tuple[tuple[re.Pattern[str], Weight], ...] = (
+    (re.compile(r"Exception ignored |--- Logging error ---|Error in atexit|^Call stack:"), "ignored"),
+    (re.compile(r"Exception in thread |exception was never retrieved"), "aside"),
+    (re.compile(r"(?i)\b(?:retry|retrying|skipping|ignoring|falling back|continuing)\b"), "possible"),
+)
+_RELAYED = (
+    *("CalledProcessError", "ChildFailedError", "ProcessExitedException", "AlgorithmError"),
+    *("ExecuteUserScriptError", "InstallRequirementsError", "UnexpectedStatusException"),
+)
+_RELAYED_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,6})")
+_IN_MESSAGE = re.compile(r"\bRank (\d{1,6})\]")
+_TOOLKIT = re.compile(r'^ErrorMessage "|^ (?=[\w.]{1,120}: )')
+
+_Key = tuple[Origin, int | None]
+
+
+class Failure(Struct, kw_only=True):
+    errors: list[Error]
+    weight: Weight
+    origin: Origin
+    # The number of the line on which it starts.
+    at: int
+    # Who else may have printed the lines around it, and how far they had got by then.
+    source: Origin
+    progress: int
+    # How far they got after it, once a launcher has reported a failure.
+    went_on: int | None = None
+    signal: str | None = None
+    exit_code: int | None = None
+
+
+class Reader:
+    """With `pure`, the text is a process's own record, with nothing mixed in."""
+
+    def __init__(self, code_dir: str, *, pure: bool = False) -> None:
+        # The last line that fits each of the table's `after` patterns.
+        self.hints: dict[str, str] = {}
+        # smrun's own verdict, as (cause, reason); and the first failure in torchrun's summary.
+        self.verdict: tuple[str, str] | None = None
+        self.summary = Origin()
+        self._code_dir = code_dir
+        self._pure = pure
+        self._open: dict[_Key, tuple[Traceback | Dump, Failure]] = {}
+        # The first and the last failure of each kind: a job of 1,000 ranks repeats one 1,000 times.
+        self._kinds: dict[tuple[str, Weight], list[Failure]] = {}
+        self._progress: Counter[Origin] = Counter()
+        self._preface: Weight | None = None
+        self._count = 0
+        self._attend_until = 0
+        self._in_summary = False
+        self._tail = ""
+
+    def feed(self, block: str) -> None:
+        """Takes whole lines."""
+        self._tail = (self._tail + block[-16384:])[-16384:]
+        attending = self._pure or self._count < self._attend_until
+        if not attending and not any(word in block for word in markers.WORDS):
+            return
+        for raw in block.removesuffix("\n").split("\n"):
+            self._count += 1
+            if self._pure or self._count < self._attend_until or markers.NOTABLE.search(raw):
+                for line in split(raw):
+                    self._read(line)
+
+    def finish(self) -> list[Failure]:
+        for key in list(self._open):
+            self._close(key)
+        failures = sorted((each for kind in self._kinds.values() for each in kind), key=lambda each: each.at)
+        for failure in failures:
+            self._settle(failure)
+        return failures
+
+    def last_line(self) -> str:
+        """The last line that is neither a bar, nor a launcher's or a library's chatter."""
+        for raw in reversed(self._tail.split("\n")[-12:]):
+            for line in reversed(list(split(raw))):
+                if line.text.strip() and not line.is_bar and not markers.CHATTER.search(line.text):
+                    return line.text
+        return ""
+
+    def _read(self, line: Line) -> None:
+        source = line.source
+        if line.is_bar:
+            self._advance(source, BAR)
+            return
+        text, key = line.text, (line.source, line.label)
+        notable = markers.NOTABLE.search(text) is not None
+        if notable:
+            self.hints.update((name, text) for name, pattern in hint_patterns() if pattern.search(text))
+        self._read_summary(text)
+        if notable and not self._pure and self._read_marker(line):
+            return
+        if line.label is None and not self._pure:
+            if markers.FINISH.search(text):
+                self._advance(source, FINISH)
+            elif text[:1] != " " and markers.PROGRESS.search(text) and not notable:
+                self._advance(source, STEP)
+        if key in self._open:
+            reading, failure = self._open[key]
+            if reading.feed(text):
+                failure.progress = self._progress[source] if raised(text) else failure.progress
+                return
+            self._close(key)
+        self._start(line)
+
+    def _start(self, line: Line) -> None:
+        text, key = _TOOLKIT.sub("", line.text), (line.source, line.label)
+        pure = self._pure or line.label is not None
+        reading: Traceback | Dump
+        if dump := DUMP.search(text):
+            reading = Dump(self._code_dir, dump[1])
+        elif HEADER.search(text) or FRAME.search(text) or raised(text):
+            reading = Traceback(self._code_dir, pure=pure)
+            reading.feed(text)
+        else:
+            if markers.REMARK.search(text):
+                self._keep(self._failure(line, "aside", Error(text=text)))
+            if text:
+                self._preface = next((weight for form, weight in _PREFACES if form.search(text)), None)
+            return
+        if len(self._open) >= _MOST_OPEN:
+            self._close(next(iter(self._open)))
+        weight = "certain" if pure or dump else self._preface or "likely"
+        self._open[key] = (reading, self._failure(line, weight))
+        self._preface = None
+
+    def _read_summary(self, text: str) -> None:
+        if text.startswith("Root Cause (first observed"):
+            self._in_summary = self.summary.rank is None
+        elif self._in_summary and (found := markers.SUMMARY.match(text)):
+            self.summary = Origin(found["host"] or self.summary.host, found["rank"] and int(found["rank"]))
+            self._in_summary = not found["rank"]
+
+    def _read_marker(self, line: Line) -> bool:
+        """Lines that stand alone, also in the middle of another process's traceback."""
+        # Only the first line of a C++ message has the rank's label.
+        text, key = line.text, (line.source, None)
+        if verdict := markers.VERDICT.match(text):
+            self.verdict = self.verdict or (verdict["cause"], verdict["reason"])
+        elif markers.SUCCESS.search(text):
+            self._succeeded(line.source)
+        elif markers.STOP.search(text):
+            self._keep(self._failure(line, "likely", Error(text=text), signal="SIGTERM"))
+        elif raised(text) or text.startswith("    "):
+            return False
+        elif report := markers.REPORT.search(text):
+            self._reported(line, report)
+        elif markers.FATAL.search(text):
+            if key in self._open and self._open[key][0].complete:
+                self._close(key)
+            self._keep(self._failure(line, "likely", Error(text=text)), more=key)
+        elif markers.COMPLAINT.search(text):
+            self._keep(self._failure(line, "possible", Error(text=text)))
+        else:
+            return False
+        return True
+
+    def _reported(self, line: Line, report: re.Match[str]) -> None:
+        given = {name.rstrip("23456"): value for name, value in report.groupdict().items() if value}
+        failure = self._failure(line, "report", Error(text=report[0]))
+        failure.exit_code = int(given["code"]) if "code" in given else None
+        named = given.get("signal") or given.get("words")
+        failure.signal = markers.signal_name(named) if named else markers.signal_in(failure.exit_code)
+        if "rank" in given:
+            failure.origin = Origin(given.get("host"), int(given["rank"]))
+        earlier = [each for _, each in self._open.values()]
+        for each in earlier + [each for kind in self._kinds.values() for each in kind]:
+            if line.source.host in (None, each.source.host):
+                self._settle(each)
+        if failure.exit_code != 0:
+            self._keep(failure)
+
+    def _succeeded(self, source: Origin) -> None:
+        """What failed on a host that then succeeded was handled, or cured by a restart."""
+        for key in [key for key in self._open if key[0].host == source.host]:
+            self._close(key)
+        for kind in self._kinds.values():
+            for each in kind:
+                # A log without host labels may be several hosts' logs, one after the other.
+                if each.source.host == source.host and (source.host or each.went_on is None):
+                    each.weight = "ignored"
+
+    def _failure(self, line: Line, weight: Weight, *errors: Error, signal: str | None = None) -> Failure:
+        origin = line.origin
+        if origin.rank is None and (rank := _IN_MESSAGE.search(line.text)):
+            origin = Origin(origin.host, int(rank[1]))
+        self._attend_until = self._count + (_ATTENTION if weight != "aside" or not errors else 20)
+        return Failure(
+            errors=list(errors),
+            weight=weight,
+            origin=origin,
+            at=self._count,
+            source=line.source,
+            progress=self._progress[line.source],
+            signal=signal,
+        )
+
+    def _advance(self, source: Origin, amount: int) -> None:
+        if source in self._progress or len(self._progress) < 16 * _MOST_OPEN:
+            self._progress[source] += amount
+
+    def _settle(self, failure: Failure) -> None:
+        if failure.went_on is None:
+            failure.went_on = self._progress[failure.source] - failure.progress
+
+    def _close(self, key: _Key) -> None:
+        reading, failure = self._open.pop(key)
+        failure.errors = reading.close()
+        if not failure.errors:
+            return
+        last = failure.errors[-1]
+        if isinstance(reading, Dump):
+            failure.signal = markers.signal_name(reading.title)
+        elif last.type in _RELAYED:
+            failure.weight = "report"
+            failure.signal = found[1] if (found := _RELAYED_SIGNAL.search(last.text)) else None
+        elif failure.weight == "likely" and not reading.from_top:
+            failure.weight = "possible"
+        self._keep(failure)
+
+    def _keep(self, failure: Failure, more: _Key | None = None) -> None:
+        """With `more`, the next lines of that stream are the rest of the failure's message."""
+        if more and more not in self._open and len(self._open) < _MOST_OPEN:
+            self._open[more] = (Traceback.of(failure.errors[0], self._code_dir), failure)
+            return
+        words = re.sub(r"\d+", "", failure.errors[-1].text[:200]) + str(failure.signal)
+        kind = self._kinds.setdefault((words, failure.weight), [])
+        kind[1:] = [failure]
+        if len(self._kinds) > _MOST_KINDS:
+            keys = list(self._kinds)[_MOST_KINDS // 4 :]
+            del self._kinds[next((key for key in keys[:-20] if key[1] not in ("certain", "likely")), keys[0])]
