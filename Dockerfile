@@ -63,9 +63,11 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools
 RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools,source=/tools,target=/tools \
     --mount=from=locks,source=/locks/torch.txt,target=/run/lock.txt \
     /tools/install-lock /opt/stack /run/lock.txt
+# gevent's tests come with private keys, which image scanners report.
 RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools,source=/tools,target=/tools \
     --mount=from=locks,source=/locks/libraries.txt,target=/run/lock.txt \
-    /tools/install-lock /opt/stack /run/lock.txt
+    /tools/install-lock /opt/stack /run/lock.txt \
+    && rm -rf /opt/stack/lib/python3*/site-packages/gevent/tests
 RUN --mount=source=docker/steps/link-cuda,target=/tools/link-cuda /tools/link-cuda
 
 # smrun's own environment, which no requirements.txt can break.
@@ -112,7 +114,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools
     /tools/online /tools/uv pip install --python /opt/smrun/bin/python --no-deps --no-cache \
         --build-constraints /tools/build.txt --compile-bytecode /src \
     && smrun-packages > /etc/smrun/packages.tsv \
-    && rm -rf /tmp/uv-*.lock
+    && rm -rf /tmp/uv-*.lock /tmp/.tmp*
 
 ARG BASE_IMAGE
 ARG COMPAT
