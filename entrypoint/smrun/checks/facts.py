@@ -109,7 +109,7 @@ class Installed(Host, frozen=True, kw_only=True):
 
 def last_error(traceback: str) -> str:
     """The exception at the end of a traceback, with all the lines of its message."""
-    lines = traceback.strip().splitlines()
+    lines = traceback.rstrip().splitlines()
     frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
     rest = lines[frames[-1] :] if frames else lines[-3:]
     start = next((number for number, line in enumerate(rest) if not line.startswith(" ")), 0)

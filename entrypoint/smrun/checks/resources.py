@@ -10,6 +10,7 @@ from smrun.job.model import Channel, Job
 from smrun.machine.deadline import within
 
 RULES = Rules[Host]()
+LEAST_FREE = GIB
 _OPEN_FILES = 1024
 # A network mount whose server has gone blocks for ever.
 _MOUNT_TIMEOUT_S = 20
@@ -80,9 +81,9 @@ def disk(host: Host) -> Result:
         return Result("skip", "the file systems do not report their size")
     fullest = min(free, key=free.__getitem__)
     seen = f"{size(free[fullest])} is free in {fullest}"
-    if free[fullest] >= GIB:
+    if free[fullest] >= LEAST_FREE:
         return Result("pass", seen)
-    return Result("warn", f"Only {seen}", "1 GiB or more", "Raise the estimator's volume_size.")
+    return Result("warn", f"Only {seen}", f"{size(LEAST_FREE)} or more", "Raise the estimator's volume_size.")
 
 
 def _write_error(folder: Path) -> str:

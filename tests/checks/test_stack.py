@@ -1,0 +1,194 @@
+"""The stack's checks with the real prober. Broken packages are laid over the real ones."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from msgspec.structs import replace
+
+from smrun.checks.probing import Outcome, Probe
+from smrun.checks.suite import EVERYTHING, stack_checks
+from smrun.machine.stack import LOCK_NAME, read_stack
+from support import checks as make
+from support import nvml
+from support.checks import by_name, complaints, script
+
+BROKEN = {
+    "skewed": "from torch.distributed._no_longer_here import thing",
+    "wrapped": "def __getattr__(name): raise RuntimeError('Could not import') from OSError('undefined symbol')",
+    "crashing": "import ctypes; ctypes.string_at(0)",
+    "needs_rank": "import os; os.environ['NO_SUCH_RANK']",
+    "leaking": "raise ImportError('hf_' + 'a' * 30)",
+}
+
+
+@pytest.fixture(scope="module")
+def overlay(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overlay")
+    for name, code in BROKEN.items():
+        (folder / f"{name}.py").write_text(code)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prober(overlay):
+    warm = make.warm(overlay)
+    yield warm.probe
+    warm.close()
+
+
+@pytest.fixture(scope="module")
+def real():
+    return read_stack(make.PYTHON, os.environ)
+
+
+@pytest.fixture
+def run(tmp_path, prober, real):
+    def checks(source, stack=real, machine=None, *, prober=prober, needs_torch=True, **tree):
+        facts = (make.job(tmp_path / "ml", **tree), machine or make.machine(), stack, source)
+        return stack_checks(*facts, {}, prober, needs_torch=needs_torch)
+
+    return checks
+
+
+def no_probes(probes):
+    raise AssertionError(f"{probes} would have cost the import of torch")
+
+
+def test_the_whole_locked_stack_is_sound(run):
+    checks = run(EVERYTHING)
+    assert complaints(checks) == {}
+    passed = {check.name for check in checks if check.status == "pass"}
+    assert passed == {"lock", "requirements", "torchvision", "nccl", "bitsandbytes", "torch", "imports"}
+    assert all(name in by_name(checks)["imports"].seen for name in ("trl", "lightning", "mpi4py"))
+
+
+@pytest.mark.parametrize(
+    ("entry", "status", "words"),
+    [
+        ("skewed", "fail", "(train.py:3) does not import: ModuleNotFoundError: No module named 'torch.dist"),
+        ("wrapped:Trainer", "fail", "OSError: undefined symbol"),
+        ("crashing", "fail", "Importing crashing kills Python with SIGSEGV"),
+        ("leaking", "fail", "ImportError: ***"),
+        ("needs_rank", "warn", "KeyError"),
+        ("not_there.at_all", "warn", "not_there (train.py:3) is not installed"),
+        ("torch:no_such_name", "warn", "torch.no_such_name"),
+    ],
+)
+def test_an_import_that_does_not_work(run, entry, status, words):
+    checks = run(script("torch.nn", entry, "yaml:safe_load"))
+    assert complaints(checks) == {"imports": status}
+    assert words in by_name(checks)["imports"].seen
+
+
+def test_a_sound_stack_is_spared_the_imports_that_the_script_may_not_make(run):
+    assert by_name(run(script("skewed", certain=False)))["imports"].status == "skip"
+    assert complaints(run(script("yaml"), prober=no_probes, needs_torch=False)) == {}
+
+
+def test_a_suspect_stack_has_them_tried_but_they_only_warn(run):
+    suspect = make.stack({"torch": "2.14.1", "skewed": ("1.0", "torch<2")})
+    checks = run(script("skewed", "optional_extra", certain=False), suspect)
+    assert complaints(checks) == {"requirements": "warn", "imports": "warn"}
+    assert "from skewed 1.0" in by_name(checks)["imports"].seen
+    assert "optional_extra" not in by_name(checks)["imports"].seen
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("raise OSError('libcudnn.so.9: cannot open')", "OSError: libcudnn.so.9: cannot open"),
+        ("import os; os.abort()", "killed by SIGABRT while importing torch"),
+    ],
+)
+def test_a_torch_that_does_not_import(run, tmp_path, code, words):
+    (tmp_path / "torch.py").write_text(code)
+    warm = make.warm(tmp_path)
+    try:
+        checks = run(script("torch", "transformers"), machine=make.machine([make.gpu()]), prober=warm.probe)
+    finally:
+        warm.close()
+    assert complaints(checks) == {"torch": "fail"}
+    assert words in by_name(checks)["torch"].seen
+
+
+def test_drift_from_the_lock_warns(run, tmp_path):
+    (tmp_path / LOCK_NAME).write_text("torch==2.14.1\nsix==1.0\npeft==0.22.0\n")
+    sound = make.stack(
+        {"torch": "2.14.1+cu130", "six": "1.0", "peft": "0.22.0", "extra": "1"}, prefix=tmp_path
+    )
+    assert by_name(run(script(), sound))["lock"].status == "pass"
+    moved = make.stack({"torch": "2.14.1", "six": "2.0"}, prefix=tmp_path)
+    checks = run(script(), moved)
+    assert complaints(checks) == {"lock": "warn"}
+    assert "peft is missing (locked: 0.22.0), six 2.0 (locked: 1.0)" in by_name(checks)["lock"].seen
+    assert by_name(run(script(), replace(moved, prefix=None)))["lock"].status == "skip"
+
+
+@pytest.mark.parametrize(
+    ("requirement", "imports", "status"),
+    [
+        ("transformers>=4.0", ["peft"], "pass"),
+        ("transformers>=5.0", ["peft"], "fail"),
+        ("transformers>=5.0", ["transformers"], "warn"),
+        ("accelerate", ["peft"], "fail"),
+        ("fsspec<2020", ["peft"], "warn"),
+        ("transformers>=5.0; extra == 'new'", ["peft"], "pass"),
+        ("transformers>=5.0; python_version < '3'", ["peft"], "pass"),
+        ("transformers (>=4.*.old)", ["peft"], "pass"),
+    ],
+)
+def test_requirements_between_packages(run, real, requirement, imports, status):
+    packages = {"peft": ("0.22.0", requirement), "transformers": "4.40.0.dev0", "fsspec": "2026.9.0"}
+    stack = make.stack(packages, markers=real.markers)
+
+    def unanswered(probes):
+        return [Outcome(timed_out=True) for _ in probes]
+
+    assert by_name(run(script(*imports), stack, prober=unanswered))["requirements"].status == status
+
+
+def test_the_kernel_probe_computes_and_reports_errors(prober):
+    right, absent = prober([Probe("kernel", {"device": device}) for device in ("cpu", "cuda:99")])
+    assert right.value == {"wrong": 0}
+    assert absent.value["error"]
+
+
+def test_cards_that_cuda_cannot_start_fail_the_job(run, tmp_path, prober):
+    found = nvml.read_machine(nvml.write_root(tmp_path), nvml.variables(nvml.cards_of("ml.p3.2xlarge")))
+
+    def without_cuda(probes):
+        return prober([replace(probe, env={"CUDA_VISIBLE_DEVICES": ""}) for probe in probes])
+
+    checks = run(script(), machine=found, prober=without_cuda, instance_type="ml.p3.2xlarge")
+    assert complaints(checks) == {"torch-gpus": "fail", "gpu-architecture": "fail"}
+    assert "cu128" in by_name(checks)["gpu-architecture"].fix
+
+
+@pytest.fixture(scope="module")
+def efa_libraries(tmp_path_factory):
+    """A stand-in plugin that needs libfabric, and a prober that has them on its loader's path."""
+    built, path = tmp_path_factory.mktemp("built"), tmp_path_factory.mktemp("path")
+    compile_ = ["gcc", "-shared", "-x", "c", "/dev/null", "-Wl,--no-as-needed", "-L."]
+    for name, *links in (["libstandin-fabric.so"], ["libcudart.so"], ["libnccl-net.so", "-lstandin-fabric"]):
+        subprocess.run([*compile_, "-o", name, *links], cwd=built, check=True)
+    # Loading libraries takes no torch, and so none is imported.
+    (path / "torch.py").touch()
+    warm = make.warm(path, LD_LIBRARY_PATH=str(path))
+    yield built, path, warm.probe
+    warm.close()
+
+
+@pytest.mark.parametrize("missing", [None, "libnccl-net.so", "libstandin-fabric.so", "libcudart.so"])
+@pytest.mark.parametrize(("source", "status"), [(EVERYTHING, "fail"), (script(), "warn")])
+def test_the_efa_plugin_and_its_libraries_must_load(run, efa_libraries, missing, source, status):
+    built, path, prober = efa_libraries
+    shutil.copytree(built, path, dirs_exist_ok=True)
+    if missing:
+        (path / missing).unlink()
+    machine = make.machine(built_with_efa=True, efa_devices=("rdmap0s0",))
+    checks = run(source, make.stack({}), machine, prober=prober, hosts=("algo-1", "algo-2"))
+    check = by_name(checks)["efa-plugin"]
+    assert check.status == (status if missing else "pass")
+    assert not missing or f"({missing}: cannot open" in check.seen

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from smrun.machine.environment import ROOMY_CACHE, WARM_POOL, host_variables
+from smrun.machine.model import Machine, Stack
+from support.jobs import make_job
+
+
+@pytest.fixture
+def added(tmp_path):
+    def variables(environ, *, driver="", compat="", cuda="13.0"):
+        machine = Machine(cpus=1, driver=driver, compat_driver=compat)
+        stack = Stack(python=Path("python"), cuda=cuda)
+        return host_variables(make_job(tmp_path / "ml"), machine, stack, {"HOME": str(tmp_path), **environ})
+
+    return variables
+
+
+def test_a_rehearsal_keeps_the_users_caches(added):
+    assert added({}) == {}
+
+
+def test_a_real_job_caches_on_the_roomy_volume(added):
+    variables = added({"TRAINING_JOB_ARN": "arn"})
+    assert {"HF_HOME", "PIP_CACHE_DIR", "TRITON_CACHE_DIR"} <= variables.keys()
+    assert {Path(folder).parent for folder in variables.values()} == {ROOMY_CACHE}
+
+
+def test_a_warm_pool_keeps_all_caches_but_the_one_with_lock_files(added):
+    variables = added({WARM_POOL: "/pool"})
+    assert variables["HF_HOME"] == "/pool/huggingface"
+    assert Path(variables["TORCH_EXTENSIONS_DIR"]).parent == ROOMY_CACHE
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "XDG_CACHE_HOME"])
+def test_the_users_place_wins(added, variable):
+    assert "HF_HOME" not in added({WARM_POOL: "/pool", variable: "/mine"})
+
+
+def test_models_baked_into_the_image_are_not_hidden(added, tmp_path):
+    (tmp_path / ".cache/huggingface/hub").mkdir(parents=True)
+    assert "HF_HOME" in added({WARM_POOL: "/pool"})
+    (tmp_path / ".cache/huggingface/hub/config.json").touch()
+    assert "HF_HOME" not in added({WARM_POOL: "/pool"})
+
+
+@pytest.mark.parametrize(
+    ("driver", "compat", "cuda", "used"),
+    [
+        ("535.183.01", "580.95.05", "13.0", True),
+        ("580.65.06", "580.95.05", "13.0", False),
+        ("595.45.04", "580.95.05", "13.0", False),
+        ("535.183.01", "580.95.05", "12.8", False),
+        ("535.183.01", "", "13.0", False),
+        ("535.183.01", "580.95.05", "", False),
+        ("", "580.95.05", "13.0", False),
+    ],
+)
+def test_compat_libraries_are_only_for_a_driver_that_is_too_old(added, driver, compat, cuda, used):
+    variables = added({"LD_LIBRARY_PATH": "/mine:"}, driver=driver, compat=compat, cuda=cuda)
+    assert variables == ({"LD_LIBRARY_PATH": "/usr/local/cuda/compat:/mine"} if used else {})
