@@ -19,7 +19,7 @@ IMAGE = os.environ.get("SMRUN_TEST_IMAGE", "smrun:latest")
 ENVS = ROOT / ".envs"
 BUILD_FILES = (".dockerignore", "Dockerfile", "LICENSE", "README.md", "pyproject.toml")
 BUILD_FOLDERS = ("constraints", "docker", "entrypoint")
-EXAMPLE = ROOT / "examples" / "local_mode"
+EXAMPLE = ROOT / "examples" / "estimator"
 
 
 def run(*command, check=True, env=None, timeout=540, **options):

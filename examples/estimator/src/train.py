@@ -1,4 +1,4 @@
-"""The smallest data-parallel job: ranks with different data fit one line, y = 3x + 1. It downloads nothing."""
+"""The smallest data-parallel job: ranks with different data fit the line y = 3x + 1."""
 
 import argparse
 import json
