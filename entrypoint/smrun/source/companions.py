@@ -1,5 +1,6 @@
 """Decides what must move along with the packages that a job has moved."""
 
+import re
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -38,7 +39,7 @@ ERAS_END: Series = (5, 0)
 # A package, its first series that can do with any release of another, and where earlier ones stop.
 UNDECLARED: tuple[tuple[str, Series, str, Series], ...] = (
     ("torch", (2, 3), "numpy", (2, 0)),
-    ("transformers", (4, 43), "numpy", (2, 0)),
+    ("numpy", (2, 0), "pyarrow", (26, 0)),
     ("datasets", (2, 20), "numpy", (2, 0)),
     ("datasets", (2, 15), "pyarrow", (21, 0)),
 )
@@ -65,6 +66,13 @@ def _end_for_add_on(name: str, series: Series) -> Series | None:
     return next((era.transformers for era in ERAS if getattr(era, name) > suiting), ERAS_END)
 
 
+def _ends_for_kernels(stack: Stack) -> list[Series]:
+    """transformers imports whatever `kernels` it finds, and older releases bound that only in an extra."""
+    lines = (line for line in stack.packages["transformers"].requires if line.startswith("kernels"))
+    bounds = (re.search(r"<(=?)(\d+)\.(\d+)", line) for line in lines)
+    return [(int(bound[2]), int(bound[3]) + bool(bound[1])) for bound in bounds if bound]
+
+
 def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
     """Limits such as `<0.11` that no metadata states, for installed packages that are past them.
 
@@ -75,6 +83,8 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
     if moved.get("transformers", ERAS_END) < ERAS_END:
         era = next(era for era in reversed(ERAS) if era.transformers <= moved["transformers"])
         ends += [(name, (last[0], last[1] + 1)) for name, last in zip(Era._fields[1:], era[1:], strict=True)]
+    if "transformers" in moved:
+        ends += [("kernels", end) for end in _ends_for_kernels(after)]
     if "transformers" not in asked:
         found = (
             _end_for_add_on(name, moved[name]) for name in ("peft", "trl") if name in asked & moved.keys()

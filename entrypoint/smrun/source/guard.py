@@ -1,4 +1,4 @@
-"""Installs under the stack's own versions first. If those cannot stay, moves as little as works, and says so."""
+"""Installs under the stack's own versions. If those cannot stay, moves as few as it can, and says so."""
 
 import contextlib
 import fcntl
@@ -64,7 +64,7 @@ def holds(entries: Sequence[Entry], stack: Stack, *, strict: bool) -> list[tuple
         raise JobError(
             f"{entry.file.name}, line {entry.line} asks for {entry.text}, but the image pins "
             f"{entry.name} {installed[entry.name]} and the option requirements is strict.",
-            "Remove that line, or set smrun_requirements to guard, which moves the package and its companions.",
+            "Remove that line, or set smrun_requirements to guard, which moves it with its companions.",
             cause="bad-requirements",
         )
     tiers = [[name for name in installed if name in pinned or name not in free], sorted(pinned)]
@@ -112,7 +112,7 @@ def _move_companions(
     after: Stack,
     environ: Mapping[str, str],
 ) -> Stack:
-    """A companion that cannot follow stays, since the script may not use it. The version checks judge that."""
+    """One that cannot follow stays, since the script may not use it. The version checks judge that."""
     asked = set(companions.changes(before, after))
     wanted: dict[str, str] = {}
     stuck: set[str] = set()
@@ -171,8 +171,8 @@ def _failure(label: str, error: InstallError, session: Session, *, strict: bool)
         return JobError(
             f"Cannot install {label}: there is no route to the package index or server at "
             f"{listed(sorted(session.silent))}.",
-            "Give the job a route (network isolation and a VPC without NAT have none), set CA_REPOSITORY_ARN or "
-            "PIP_INDEX_URL, or ship wheels in source_dir and add `--find-links FOLDER`.",
+            "Give the job a route (network isolation and a VPC without NAT have none), set "
+            "CA_REPOSITORY_ARN or PIP_INDEX_URL, or ship wheels in source_dir and add `--find-links FOLDER`.",
             cause="no-internet",
         )
     log.info("\n".join(error.output.splitlines()[-_LOG_LINES:]))

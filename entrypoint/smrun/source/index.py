@@ -87,7 +87,7 @@ def read_settings(file: RequirementsFile, prefix: Path | None, environ: Mapping[
         name: value.split() if name in _LISTS else [value]
         for name, value in _configured(prefix, environ).items()
     }
-    # pip reads this variable backwards: PIP_NO_BUILD_ISOLATION=0 turns isolation off. Nobody sets it to keep it.
+    # pip reads this one backwards, so `0` turns isolation off. Whoever sets it, to any value, wants that.
     if "no-build-isolation" in options:
         options["no-build-isolation"] = ["yes"]
     if "index-url" not in options and (own := environ.get("UV_DEFAULT_INDEX") or environ.get("UV_INDEX_URL")):

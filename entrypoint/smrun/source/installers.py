@@ -22,8 +22,8 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ("hash", r"Hash mismatch for|DO NOT MATCH THE HASHES"),
     (
         "network",
-        r"error sending request|operation timed out|Retrying \(Retry\(|Max retries exceeded|Could not resolve host"
-        r"|Failed to connect to",
+        r"error sending request|operation timed out|Retrying \(Retry\(|Max retries exceeded"
+        r"|Could not resolve host|Failed to connect to",
     ),
     (
         "build",
@@ -72,7 +72,7 @@ def explanation(output: str) -> str:
 
 
 def _on_command_line(entry: Entry) -> bool:
-    """uv builds a folder afresh only when it is named there; and the tools quote `-e` differently in files."""
+    """uv builds a folder afresh only when it is named there, and quotes `-e` unlike pip in a file."""
     plain_path = entry.text.startswith(entry.location) and not entry.options and ":" not in entry.location
     return entry.editable or (bool(entry.location) and plain_path)
 

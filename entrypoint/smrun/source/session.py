@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Iterable
 
 from smrun.base import log, secrets
 from smrun.base.errors import JobError
-from smrun.base.text import clip, listed
+from smrun.base.text import clip
 from smrun.source import installers
 from smrun.source.index import origin, silent_servers
 from smrun.source.installers import PROGRESS, Command, Kind, Request, Target, Tool
@@ -90,7 +91,7 @@ class Session:
         return self.silent != known and hopeless
 
     def _run(self, command: Command) -> None:
-        log.debug(f"running {listed(command.argv, 40)}")
+        log.debug(f"running {shlex.join(command.argv)}")
         try:
             process = subprocess.Popen(
                 command.argv,

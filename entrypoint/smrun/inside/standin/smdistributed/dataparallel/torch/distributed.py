@@ -49,7 +49,7 @@ def get_world_size(group: Any = None) -> int:
 
 
 def init_process_group(backend: object = None, *args: Any, **kwargs: Any) -> None:
-    """Needs no arguments, and a second call does nothing. The backend is ours to choose, as it was SMDDP's."""
+    """Needs no arguments, and a second call does nothing. As with SMDDP, `backend` is ignored."""
     if is_initialized():
         return
     if get_local_rank() < torch.cuda.device_count():
