@@ -88,14 +88,25 @@ def test_a_mixed_cluster_has_several_worlds(tmp_path, probers):
     assert [by_name(checks)["collectives"].status for checks in results] == ["skip", "pass", "pass"]
 
 
-def test_more_ranks_than_gpus_are_tried_on_gloo(tmp_path, probers):
-    given = {"machine": make.machine([make.gpu()]), "stack": stack({}, cuda="13.0"), "ranks": 2}
+@pytest.mark.parametrize(
+    ("gpus", "traits", "hyperparameters"), [(1, [], {}), (2, ["gloo_only"], {}), (2, [], {"backend": "gloo"})]
+)
+def test_a_gpu_job_that_cannot_be_using_nccl_is_tried_on_gloo(
+    tmp_path, probers, gpus, traits, hyperparameters
+):
+    given = {
+        "job": make.job(tmp_path, hosts=[A], hyperparameters=hyperparameters),
+        "machine": make.machine([make.gpu()] * gpus),
+        "stack": stack({}, cuda="13.0"),
+        "script": script(traits=traits),
+        "ranks": 2,
+    }
     [checks] = on_hosts(tmp_path, probers[:1], **given)
     assert by_name(checks)["collectives"].seen.startswith("gloo gives the right values over 2 ranks")
 
 
 def test_nccl_without_a_working_cuda_is_left_to_the_gpu_checks(tmp_path, probers):
-    given = {"machine": make.machine([make.gpu()] * 99), "stack": stack({}, cuda="13.0"), "ranks": 1}
+    given = {"machine": make.machine([make.gpu()]), "stack": stack({}, cuda="13.0")}
 
     def without_cuda(probes):
         for probe in probes:
@@ -203,9 +214,9 @@ def test_a_master_port_out_of_reach_stops_the_job_without_a_trial(tmp_path, prob
 
 
 def test_a_port_that_drops_packets_is_given_up_on():
-    with ports.listen(A) as open_, socket.create_server((A, 0), backlog=0) as full:
-        # Once its queue is full, the kernel drops further attempts as a firewall would.
-        with socket.create_connection(full.getsockname()):
-            targets = [ports.Target("algo-2", *server.getsockname()) for server in (open_, full)]
-            blocked = ports.dial("algo-1", targets, timeout=0.5)
+    # Once its queue is full, the kernel drops further attempts as a firewall would.
+    full = socket.create_server((A, 0), backlog=0)
+    with full, socket.create_connection(full.getsockname()), ports.listen(A) as open_:
+        targets = [ports.Target("algo-2", *server.getsockname()) for server in (open_, full)]
+        blocked = ports.dial("algo-1", targets, timeout=0.5)
     assert [(block.target, block.why) for block in blocked] == [(targets[1], "no answer in 0.5 s")]

@@ -16,9 +16,10 @@ from support.checks import by_name, complaints, script
 
 BROKEN = {
     "skewed": "from torch.distributed._no_longer_here import thing",
-    "wrapped": "def __getattr__(name): raise RuntimeError('Could not import') from OSError('undefined symbol')",
+    "wrapped": "def __getattr__(name): raise RuntimeError('lazy') from OSError('undefined symbol')",
     "crashing": "import ctypes; ctypes.string_at(0)",
     "needs_rank": "import os; os.environ['NO_SUCH_RANK']",
+    "evaluate": "raise ValueError('numpy.dtype size changed')",
     "leaking": "raise ImportError('hf_' + 'a' * 30)",
 }
 
@@ -71,6 +72,7 @@ def test_the_whole_locked_stack_is_sound(run):
         ("wrapped:Trainer", "fail", "OSError: undefined symbol"),
         ("crashing", "fail", "Importing crashing kills Python with SIGSEGV"),
         ("leaking", "fail", "ImportError: ***"),
+        ("evaluate", "fail", "ValueError: numpy.dtype size changed"),
         ("needs_rank", "warn", "KeyError"),
         ("not_there.at_all", "warn", "not_there (train.py:3) is not installed"),
         ("torch:no_such_name", "warn", "torch.no_such_name"),

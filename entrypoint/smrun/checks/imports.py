@@ -5,11 +5,12 @@ import re
 from smrun.base.records import Status
 from smrun.base.text import listed
 from smrun.checks.facts import Attempt, Installed, last_error
-from smrun.checks.packages import providers
+from smrun.checks.packages import CORE, providers
 from smrun.checks.rules import Result, Rules, brief, broke, worst
 from smrun.script.model import Import
 
 RULES = Rules[Installed]()
+_BAD_INSTALL = ("ImportError", "ModuleNotFoundError", "OSError", "SyntaxError")
 # SIGKILL is the kernel's answer to a lack of memory, which says nothing about the package.
 _CRASHES = ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE")
 
@@ -39,9 +40,11 @@ def torch(facts: Installed) -> Result:
 def _problem(facts: Installed, entry: Import, attempt: Attempt) -> tuple[Status, str] | None:
     where = "" if facts.whole_stack else f" ({entry.place.file}:{entry.place.line})"
     if attempt.kind:
-        # A KeyError is usually for a variable that only a rank has.
-        doomed = entry.certain and (facts.whole_stack or attempt.kind != "KeyError")
-        names = [f"{name} {facts.stack.versions[name]}" for name in providers(facts.stack, entry.module)]
+        owners = providers(facts.stack, entry.module)
+        # A stranger's package may raise for want of what only a rank has: its variables, its arguments.
+        known = entry.module.partition(".")[0] in CORE or bool(owners & facts.locked.keys())
+        doomed = entry.certain and (known or attempt.kind in _BAD_INSTALL)
+        names = [f"{name} {facts.stack.versions[name]}" for name in owners]
         source = f" from {names[0]}" if len(names) == 1 else ""
         seen = f"{entry.module}{where} does not import{source}: {attempt.kind}: {brief(attempt.error)}"
         return "fail" if doomed else "warn", seen
@@ -65,8 +68,8 @@ def _crash(facts: Installed) -> Result:
 @RULES.check(
     "imports",
     "version-skew",
-    fails="An installed package that the script always imports raises an error or crashes.",
-    warns="The script may not reach that import; or it imports something that is not installed.",
+    fails="A package that the script always imports is broken, or is locked and missing.",
+    warns="The script may not reach that import, or it names something else that is not installed.",
 )
 def imports(facts: Installed) -> Result:
     if not facts.tried:

@@ -57,7 +57,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 class Step(Struct, frozen=True):
-    """The next trials; or, when there are none, the conclusion for each world by its first host."""
+    """The next trials; or, when there are none, the conclusion for each host that took part."""
 
     trials: tuple[Trial, ...] = ()
     conclusions: dict[str, Conclusion] = {}
@@ -122,7 +122,7 @@ class Planner:
             try:
                 round_ = investigation.send(reports) if reports else next(investigation)
             except StopIteration as end:
-                self.conclusions[world[0]] = end.value
+                self.conclusions |= dict.fromkeys(world, end.value)
                 del self.running[world]
                 continue
             self.groups[world] = round_.groups
@@ -243,7 +243,7 @@ def try_collectives(
         step = cluster.agree(f"check-trial-{number}", offer, planner.decide, Offer, Step)
         if not step.trials:
             log = tuple(line for report in reports for line in report.nccl_log)
-            return step.conclusions.get(members[host].world[0]), log
+            return step.conclusions.get(host), log
         if trial := next((trial for trial in step.trials if host in trial.hosts), None):
             reports = _take_part(trial, host, members, environ, prober)
         number += 1

@@ -77,6 +77,11 @@ def _vital(stack: Stack, script: Script, *, forms_group: bool) -> frozenset[str]
     )
 
 
+def _asks_for_gloo(job: Job, script: Script) -> bool:
+    backends = [value for key, value in job.hyperparameters.items() if key.lower().endswith("backend")]
+    return "gloo_only" in script.traits or "gloo" in backends
+
+
 def cluster_checks(
     job: Job,
     world: Sequence[str],
@@ -108,7 +113,7 @@ def cluster_checks(
     own = meeting.Member(
         world=tuple(world),
         ranks=max(ranks, 1),
-        gpus=len(machine.visible_gpus) if stack.cuda and "gloo_only" not in script.traits else 0,
+        gpus=len(machine.visible_gpus) if stack.cuda and not _asks_for_gloo(job, script) else 0,
         forms_group=forms_group,
         unable="one process runs alone" if lone else meeting.torch_trouble(prober),
     )

@@ -65,7 +65,7 @@ def same_versions(facts: Together) -> Result | None:
     own.sort(key=lambda difference: difference.package not in facts.vital)
     more = f"; and {len(own) - 3} more" if len(own) > 3 else ""
     return Result(
-        "fail" if own[0].package in facts.vital else "warn",
+        "fail" if own[0].package in facts.vital and len(facts.own.world) > 1 else "warn",
         "; ".join(map(str, own[:3])) + more,
         "the same versions on every host",
         f"Pin {own[0].package} to one version in requirements.txt, and give all hosts the same image.",

@@ -101,7 +101,7 @@ def _blame_pairs(hosts: Group, failed: dict[Group, RankReport]) -> Conclusion:
 def _passed(reports: Sequence[RankReport], earlier: RankReport | None = None) -> Conclusion:
     return Conclusion(
         # Having needed more time is no fault.
-        end="flaky" if earlier and earlier.end != "stalled" else "sound",
+        end="flaky" if earlier and earlier.end not in ("stalled", "abandoned") else "sound",
         suspects=(earlier.host,) if earlier else (),
         seen=str(earlier or ""),
         bandwidth=min(report.bandwidth for report in reports),
