@@ -99,7 +99,7 @@ def visible(host: Host) -> Result:
     )
 
 
-@RULES.check("gpu-ecc", "gpu-hardware-fault", warns="A GPU has had uncorrected memory errors since boot.")
+@RULES.check("gpu-ecc", "gpu-hardware-fault", warns="A GPU has had uncorrected ECC errors.")
 def ecc(host: Host) -> Result:
     gpus = host.machine.visible_gpus
     if faulty := [f"{gpu.uncorrected_ecc} on GPU {gpu.index}" for gpu in gpus if gpu.uncorrected_ecc]:
