@@ -157,10 +157,11 @@ def test_an_extra_package_takes_the_release_that_fits_the_stack(env, capfd):
         ("transformers==4.40.2\npeft>=0.4", {"transformers": "4.40.2", "peft": "0.10.0"}),
         ("transformers==4.40.2\npeft==0.13.2", {"transformers": "4.40.2", "peft": "0.13.2"}),
         ("peft==0.13.2", {"transformers": "4.45.2", "peft": "0.13.2"}),
+        ("peft==0.17.1", {"transformers": "4.57.6", "peft": "0.17.1"}),
         ("numpy<2\neager", {"numpy": "1.26.4", "pyarrow": "25.0.0", "eager": "1.0"}),
         (
             "torch==2.2.0",
-            {"torch": "2.2.0", "torchvision": "0.17.0", "transformers": "4.57.6", "peft": "0.17.1"}
+            {"torch": "2.2.0", "torchvision": "0.17.0", "transformers": "4.57.6"}
             | {"numpy": "1.26.4", "pyarrow": "25.0.0"},
         ),
     ],
@@ -284,8 +285,10 @@ def test_a_failed_build_is_told_by_its_own_error(env):
 def test_pips_own_settings_reach_uv(env, private, url, tmp_path):
     (tmp_path / "limits").write_text("rich<2")
     with index(private, login="me:pass word") as own:
-        own = own.replace("://", "://me:pass%20word@")
-        (tmp_path / "pip.conf").write_text(f"[global]\ntimeout = 60\n[install]\nextra-index-url =\n  {own}\n")
+        private_url = own.replace("://", "://me:pass%20word@")
+        (tmp_path / "pip.conf").write_text(
+            f"[global]\ntimeout = 60\n[install]\nextra-index-url =\n  {private_url}\n"
+        )
         variables = {
             "PIP_CONFIG_FILE": str(tmp_path / "pip.conf"),
             "PIP_CONSTRAINT": str(tmp_path / "limits"),

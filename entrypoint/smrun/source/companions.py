@@ -34,7 +34,7 @@ ERAS = (
     Era((4, 53), peft=(0, 17), trl=(0, 21), accelerate=(1, 10)),
     Era((4, 56), peft=(0, 17), trl=(0, 25), accelerate=(1, 12)),
 )
-# From here on, the libraries' own metadata is enough.
+# No peft or trl of these eras works with this transformers. The newest ones still work in the last era.
 ERAS_END: Series = (5, 0)
 # A package, its first series that can do with any release of another, and where earlier ones stop.
 UNDECLARED: tuple[tuple[str, Series, str, Series], ...] = (
@@ -80,7 +80,7 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
     """
     moved = {name: series for name in changes(before, after) if (series := _series(after, name))}
     ends = [(other, end) for name, first, other, end in UNDECLARED if moved.get(name, first) < first]
-    if moved.get("transformers", ERAS_END) < ERAS_END:
+    if moved.get("transformers", ERAS_END) < ERAS[-1].transformers:
         era = next(era for era in reversed(ERAS) if era.transformers <= moved["transformers"])
         ends += [(name, (last[0], last[1] + 1)) for name, last in zip(Era._fields[1:], era[1:], strict=True)]
     if "transformers" in moved:
