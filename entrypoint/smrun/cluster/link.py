@@ -47,6 +47,10 @@ class Bell:
         except BlockingIOError:
             return b""
 
+    def close(self) -> None:
+        os.close(self.fd)
+        os.close(self.write_fd)
+
 
 class Cluster:
     """This host's place in the star. With one host it opens no socket and starts no thread."""

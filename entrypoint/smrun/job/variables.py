@@ -81,7 +81,8 @@ def _training_env(job: Job, environ: Mapping[str, str], cpus: int, gpus: int) ->
 def toolkit_variables(
     job: Job, environ: Mapping[str, str], *, cpus: int, gpus: int, torch: str = "", smddprun: bool = False
 ) -> dict[str, str]:
-    whole = _training_env(job, environ, cpus, gpus) | {"is_smddprun_installed": smddprun}
+    whole = _training_env(job, environ, cpus, gpus)
+    whole["is_smddprun_installed"] = smddprun
     values = {
         **{name: whole[name] for name in _ALSO_ALONE},
         **({"topology": whole["topology"]} if whole["topology"] else {}),

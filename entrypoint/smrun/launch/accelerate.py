@@ -52,8 +52,8 @@ def rewrite(config: Mapping[str, Any], topology: Topology, *, spread_model: bool
     if kind == "DEEPSPEED":
         own = config.get("deepspeed_config")
         kept = own.items() if isinstance(own, dict) else ()
-        copy["deepspeed_config"] = {key: value for key, value in kept if key not in _FOREIGN_DEEPSPEED_KEYS}
-        copy["deepspeed_config"]["deepspeed_multinode_launcher"] = "standard"
+        ours = {key: value for key, value in kept if key not in _FOREIGN_DEEPSPEED_KEYS}
+        copy["deepspeed_config"] = ours | {"deepspeed_multinode_launcher": "standard"}
     return copy
 
 

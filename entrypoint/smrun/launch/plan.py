@@ -36,17 +36,22 @@ def refuse_model_parallel(job: Job, stack: Stack) -> None:
         )
 
 
-def situation(job: Job, gpus: int, stack: Stack, script: Script, code_dir: Path) -> Situation:
+def _config(job: Job, code_dir: Path | None) -> Path | None:
+    if code_dir is None:
+        return None
     name = job.options.accelerate_config
+    return named_config(code_dir, job.program, name) if name else find_config(code_dir, job.program)
+
+
+def situation(job: Job, gpus: int, stack: Stack, script: Script, code_dir: Path | None) -> Situation:
+    """`code_dir` is None when the code is not on this machine."""
     return Situation(
         script=script,
         hosts=len(world(job)),
         gpus=gpus,
         options=job.options,
         distribution=job.distribution,
-        accelerate_config=named_config(code_dir, job.program, name)
-        if name
-        else find_config(code_dir, job.program),
+        accelerate_config=_config(job, code_dir),
         command=bool(job.command),
         outside=is_outside(job),
         real_smddp=job.distribution.data_parallel and _installed(stack, "smdistributed/dataparallel"),

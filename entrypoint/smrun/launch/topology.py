@@ -20,6 +20,11 @@ def world(job: Job) -> tuple[str, ...]:
     return tuple(host for host in job.resources.hosts if host in group)
 
 
+def coordinator(job: Job) -> str:
+    """The centre of the control plane. In a mixed cluster each group may have a leader of its own."""
+    return job.resources.hosts[0] if len(job.resources.instance_groups) > 1 else job.leader
+
+
 def master_port(environ: Mapping[str, str]) -> int:
     text = environ.get("MASTER_PORT", "").strip() or str(DEFAULT_PORT)
     if not (text.isdecimal() and len(text) < 6 and 0 < int(text) < 65536):

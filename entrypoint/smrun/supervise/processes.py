@@ -124,3 +124,24 @@ def kill_all() -> None:
         select.select([], [], [], 0.01)
         for _ in reap():
             pass
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal, without which it would die of it."""
+    mask = read_proc(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed in our cgroup for lack of memory; None without a counter."""
+    own = dict(line.split(":", 2)[1:] for line in read_proc("/proc/self/cgroup").decode().splitlines())
+    # A container sees its own cgroup at the root.
+    for path in (
+        f"/sys/fs/cgroup/memory{own.get('memory', '')}/memory.oom_control",
+        "/sys/fs/cgroup/memory/memory.oom_control",
+        f"/sys/fs/cgroup{own.get('', '')}/memory.events",
+        "/sys/fs/cgroup/memory.events",
+    ):
+        if count := read_proc(path).partition(b"oom_kill ")[2].split()[:1]:
+            return int(count[0])
+    return None

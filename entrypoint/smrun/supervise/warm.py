@@ -66,28 +66,34 @@ class Warm:
         torch_error = "" if self._imported else f"{how} while importing torch".strip()
         return Outcome(error="" if name else how.strip(), signal=name, torch_error=torch_error, output=output)
 
+    @property
+    def alive(self) -> bool:
+        return not self._gone and self._process.poll() is None
+
     def launch(
         self, module: str, argv: Sequence[str], env: Mapping[str, str]
-    ) -> tuple[subprocess.Popen[bytes], int] | None:
-        """Runs a launcher's own `__main__` there. Returns the process and its output, or None if it is gone."""
-        if self._gone or self._process.poll() is not None:
-            return None
+    ) -> tuple[subprocess.Popen[bytes], int]:
+        """Runs a launcher's own `__main__` there, and hands over the process and its output."""
         import json  # Unlike msgspec, it carries the surrogates that stand for undecodable bytes.
 
         self._socket.settimeout(_IMPORT_TIMEOUT_S)
-        try:
+        # If the process has died, its exit code will tell.
+        with contextlib.suppress(OSError):
             self._socket.sendall(
                 json.dumps({"module": module, "argv": argv, "env": dict(env)}).encode() + b"\n"
             )
-        except OSError:
-            return None
+        self._hang_up()
         return self._process, self._output
+
+    def _hang_up(self) -> None:
+        self._gone = Outcome()
+        self._replies.close()
+        self._socket.close()
+        os.close(self._noise)
 
     def close(self) -> None:
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REPLY_MARGIN_S)
-        self._replies.close()
-        self._socket.close()
-        os.close(self._noise)
+        self._hang_up()
         os.close(self._output)

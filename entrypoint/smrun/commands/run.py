@@ -1,0 +1,137 @@
+"""`smrun run`: rehearses a job on this machine."""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from msgspec import structs
+
+from smrun.base import log
+from smrun.base.errors import JobError
+from smrun.base.text import listed, nearest
+from smrun.job.options import read_options
+from smrun.rehearsal.hosts import containers, local_hosts
+from smrun.rehearsal.play import play
+from smrun.rehearsal.snapshot import MARKER, snapshot
+from smrun.rehearsal.tree import Request
+
+_COLOURS = (36, 35, 33, 32, 34)
+
+
+def _program(args: argparse.Namespace) -> tuple[Path, str]:
+    """As for an estimator, the script may also be named relative to the source folder."""
+    script: Path = args.script
+    if args.source_dir and (args.source_dir / script).is_file():
+        script = args.source_dir / script
+    if not script.is_file():
+        close = nearest(script.name, os.listdir(script.parent)) if script.parent.is_dir() else []
+        raise JobError(f"{script} is not a file.", f"Did you mean {listed(close)}?" if close else "")
+    source, inside = (args.source_dir or script.parent).resolve(), script.parent.resolve() / script.name
+    if not inside.is_relative_to(source):
+        raise JobError(f"{script} is not inside --source-dir {source}.")
+    return source, str(inside.relative_to(source))
+
+
+def _channels(pairs: list[tuple[str, str]]) -> dict[str, Path]:
+    for name, folder in pairs:
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name) or not name.strip("."):
+            raise JobError(f"{name!r} is not a channel's name.", "Use up to 64 letters, digits and `._-`.")
+        if not os.path.isdir(folder):
+            raise JobError(f"The channel {name} is {folder}, which is not a folder.")
+    return {name: Path(folder).resolve() for name, folder in pairs}
+
+
+def _request(args: argparse.Namespace) -> Request:
+    source, program = _program(args)
+    options = {"smrun_launcher": args.launcher, "smrun_nproc_per_node": args.nproc}
+    given = dict(args.hyperparameter) | {name: value for name, value in options.items() if value}
+    chosen = read_options(given, os.environ)
+    said = "smrun_requirements" in given or "SMRUN_REQUIREMENTS" in os.environ or chosen.python
+    if not (args.image or said) and (source / "requirements.txt").exists():
+        log.info(
+            "requirements.txt is not installed, since that would change your own environment: "
+            "add --image, or --hyperparameter smrun_requirements=guard"
+        )
+        given["smrun_requirements"] = "off"
+    return Request(
+        source=source,
+        program=program,
+        hosts=args.hosts,
+        instance_type=args.instance_type or "local",
+        hyperparameters=given,
+        args=tuple(args.rest),
+        channels=_channels(args.channel),
+        checkpoints=args.checkpoints.resolve() if args.checkpoints else None,
+    )
+
+
+def _job_folder(output: Path | None, checkpoints: Path | None) -> Path:
+    folder = output.resolve() if output else Path(tempfile.mkdtemp(prefix="smrun-run-"))
+    if folder.is_dir() and any(folder.iterdir()):
+        raise JobError(f"--output {output} is not empty.", "Name a new folder: nothing is overwritten.")
+    try:
+        for each in filter(None, (folder, checkpoints)):
+            each.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+    except OSError as error:
+        raise JobError(f"Cannot make {error.filename}: {error.strerror}.") from None
+    return folder
+
+
+class _Console:
+    """All hosts' lines in one log. What smrun says alike on several hosts is shown once."""
+
+    def __init__(self, hosts: int) -> None:
+        self._labels = os.isatty(1) and hosts > 1
+        self._said: dict[bytes, str] = {}
+        self._lock = threading.Lock()
+
+    def show(self, host: str, line: bytes) -> None:
+        with self._lock:
+            if line.startswith(b"smrun: ") and self._said.setdefault(line, host) != host:
+                return
+        if self._labels:
+            colour = _COLOURS[int(host.rpartition("-")[2]) % len(_COLOURS)]
+            line = f"\x1b[{colour}m{host} |\x1b[0m ".encode() + line
+        log.write(line)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        if not os.path.lexists(target):
+            shutil.copy2(source, target)
+
+
+def _merge(bases: list[Path], folder: Path) -> None:
+    """SageMaker merges all hosts' model and output folders in S3."""
+    for base in bases:
+        for part, name in (("model", "model"), ("output/data", "output")):
+            with contextlib.suppress(OSError):
+                shutil.copytree(
+                    base / part, folder / name, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True
+                )
+
+
+def main(args: argparse.Namespace) -> int:
+    request = _request(args)
+    folder = _job_folder(args.output, request.checkpoints)
+    beside = [*request.channels.values(), *filter(None, [request.checkpoints])]
+    snapshot(request.source, folder / "source", beside, named=bool(args.source_dir))
+    request = structs.replace(request, source=folder / "source")
+    hosts = (
+        containers(request, folder, os.environ, args.image)
+        if args.image
+        else local_hosts(request, folder, os.environ)
+    )
+    with hosts as launches:
+        code = play(launches, _Console(request.hosts).show)
+    _merge([launch.base for launch in launches], folder)
+    log.info(f"the model is in {folder / 'model'}, and the report in {folder / 'output/smrun/report.html'}")
+    return code

@@ -1,0 +1,140 @@
+"""A rehearsal's hosts: local processes on addresses of their own, or containers on a private network."""
+
+import contextlib
+import os
+import random
+import secrets
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from smrun.base import log
+from smrun.base.errors import JobError
+from smrun.launch.topology import control_port
+from smrun.machine.probe import read_machine
+from smrun.rehearsal.docker import docker, mount, require_image
+from smrun.rehearsal.tree import Request, write_tree
+
+# What a container is given of this environment. Local hosts inherit all of it.
+_PASSED_ON = ("SMRUN_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "WANDB_")
+_MOST_HOSTS = 250
+
+
+class Launch(Struct, frozen=True):
+    base: Path
+    argv: list[str]
+    env: dict[str, str]
+
+
+def host_names(count: int) -> list[str]:
+    if count > _MOST_HOSTS:
+        raise JobError(f"--hosts is {count}, past the limit of {_MOST_HOSTS} for a rehearsal.")
+    return [f"algo-{number}" for number in range(1, count + 1)]
+
+
+def free_master_port() -> int:
+    """One whose control port is free too, and below the ports that the kernel hands out."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 200):
+        with contextlib.suppress(OSError), socket.socket() as master, socket.socket() as control:
+            master.bind(("", port))
+            control.bind(("", control_port(port)))
+            return port
+    raise JobError("This machine has no free pair of ports between 10000 and 30000.")
+
+
+def _gpu_shares(hosts: int, environ: Mapping[str, str]) -> list[str] | None:
+    """Each host's GPUs, by UUID. NCCL refuses two ranks on one GPU. None without GPUs."""
+    gpus = [gpu.uuid for gpu in read_machine(environ).visible_gpus]
+    if not gpus:
+        return None
+    each = len(gpus) // hosts
+    if not each:
+        log.warn(f"{hosts} hosts cannot share {len(gpus)} GPU, so they run on the CPU")
+    return [",".join(gpus[place * each : (place + 1) * each]) for place in range(hosts)]
+
+
+@contextlib.contextmanager
+def local_hosts(request: Request, folder: Path, environ: Mapping[str, str]) -> Iterator[list[Launch]]:
+    """Names such as algo-2 would need /etc/hosts, so the hosts go by their loopback addresses."""
+    names = host_names(request.hosts)
+    addresses = [f"127.0.0.{place + 1}" for place in range(request.hosts)]
+    ranks = request.hosts * int(request.hyperparameters.get("smrun_nproc_per_node", 1))
+    shared = {
+        "TRAINING_JOB_NAME": f"rehearsal-{secrets.token_hex(4)}",
+        "MASTER_PORT": str(free_master_port()),
+        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // ranks, 1)),
+        **environ,
+    }
+    shares = _gpu_shares(request.hosts, environ) if request.hosts > 1 else None
+    launches = []
+    for place, (name, address) in enumerate(zip(names, addresses, strict=True)):
+        base = folder / name
+        write_tree(
+            base,
+            request,
+            addresses,
+            address,
+            source=request.source,
+            checkpoints=request.checkpoints,
+            interface="lo",
+        )
+        for channel, data in request.channels.items():
+            (base / "input" / "data" / channel).symlink_to(data)
+        env = (
+            shared
+            | {"SAGEMAKER_BASE_DIR": str(base)}
+            | ({"CUDA_VISIBLE_DEVICES": shares[place]} if shares else {})
+        )
+        argv = [sys.executable, "-I" if sys.flags.isolated else "-P", "-m", "smrun", "train"]
+        launches.append(Launch(base, argv, env))
+    yield launches
+
+
+@contextlib.contextmanager
+def containers(
+    request: Request, folder: Path, environ: Mapping[str, str], image: str
+) -> Iterator[list[Launch]]:
+    require_image(image)
+    names, job = host_names(request.hosts), f"smrun-{secrets.token_hex(4)}"
+    root, source = Path("/opt/ml"), Path("/opt/smrun-source")
+    checkpoints = root / "checkpoints" if request.checkpoints else None
+    shares = _gpu_shares(request.hosts, environ)
+    shared = [
+        *("--rm", "--network", job, "--shm-size=2g", "-e", f"TRAINING_JOB_NAME={job}"),
+        *(
+            word
+            for name in environ
+            if name.startswith(_PASSED_ON) and name != "SMRUN_PYTHON"
+            for word in ("-e", name)
+        ),
+        *mount(request.source, source, readonly=True),
+        *(mount(request.checkpoints, checkpoints) if request.checkpoints and checkpoints else []),
+    ]
+    # Behind a proxy that inspects TLS, the container needs this machine's certificates too.
+    if os.path.isfile(certificates := environ.get("SSL_CERT_FILE", "")):
+        shared += mount(Path(certificates), "/opt/ca.pem", readonly=True)
+        shared += [
+            f"--env={name}=/opt/ca.pem" for name in ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE")
+        ]
+    for channel, data in request.channels.items():
+        shared += mount(data, root / "input" / "data" / channel, readonly=True)
+    launches = []
+    for place, name in enumerate(names):
+        write_tree(
+            folder / name, request, names, name, source=source, checkpoints=checkpoints, interface="eth0"
+        )
+        own = ["--name", f"{job}-{name}", "--network-alias", name, *mount(folder / name, root)]
+        own += ["--gpus", f'"device={shares[place]}"'] if shares and shares[place] else []
+        launches.append(
+            Launch(folder / name, ["docker", "run", *shared, *own, image, "train"], dict(environ))
+        )
+    docker("network", "create", job)
+    try:
+        yield launches
+    finally:
+        for words in (("rm", "--force", *(f"{job}-{name}" for name in names)), ("network", "rm", job)):
+            with contextlib.suppress(JobError):
+                docker(*words)

@@ -1,0 +1,76 @@
+"""A tiny real training job under one launcher, as a check."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from smrun.base.records import Check
+from smrun.base.text import counted
+from smrun.rehearsal.hosts import local_hosts
+from smrun.rehearsal.play import play
+from smrun.rehearsal.tree import Request
+
+_SCRIPT = Path(__file__).parents[1] / "inside" / "selftest_step.py"
+_TIMEOUT_S = 300
+
+
+class Result(Struct, frozen=True):
+    rank: int
+    world: int
+    device: str
+    losses: tuple[float | None, float | None]
+    weights: list[float]
+
+
+def fault(results: Sequence[Result], ranks: int, gpus: int) -> str:
+    """What is wrong with a job that has exited 0, if anything."""
+    if sorted((each.rank, each.world) for each in results) != [(rank, ranks) for rank in range(ranks)]:
+        return f"the ranks were {sorted(f'{each.rank} of {each.world}' for each in results)}, not one world of {ranks}"
+    if gpus and sorted(each.device for each in results) != sorted(f"cuda:{rank}" for rank in range(ranks)):
+        return f"the ranks trained on {sorted(each.device for each in results)}, not each on its own GPU"
+    if any(each.weights != results[0].weights for each in results):
+        return "the ranks ended with different weights"
+    if not all(
+        first and last is not None and last < first / 2 for first, last in (each.losses for each in results)
+    ):
+        return "the loss did not fall"
+    return ""
+
+
+def trial(launcher: str, gpus: int, folder: Path, environ: Mapping[str, str]) -> Check:
+    """With GPUs, one host with a rank on each. Without, two hosts, which also tries the way between hosts."""
+    hosts = 1 if gpus or launcher == "python" else 2
+    ranks = 1 if launcher == "python" else gpus or hosts
+    (folder / "source").mkdir(parents=True)
+    shutil.copy(_SCRIPT, folder / "source" / "train.py")
+    options = {"smrun_launcher": launcher, "smrun_checks": "off", "smrun_nproc_per_node": ranks // hosts}
+    request = Request(source=folder / "source", program="train.py", hosts=hosts, hyperparameters=options)
+    with local_hosts(request, folder, environ) as launches:
+        code = play(launches, lambda host, line: None, _TIMEOUT_S)
+    try:
+        results = [
+            msgspec.json.decode(path.read_bytes(), type=Result) for path in folder.glob("*/model/*.json")
+        ]
+        problem = fault(results, ranks, gpus)
+    except msgspec.DecodeError:
+        problem = "the weights are not numbers"
+    if code:
+        failure = next(iter(sorted(folder.glob("*/output/failure"))), None)
+        problem = failure.read_text() if failure else f"the job exited with code {code}"
+    size = f"{counted(ranks, 'rank')} on {counted(hosts, 'host')}"
+    if problem:
+        expected = f"{size} train to equal weights"
+        return Check(
+            launcher,
+            "fail",
+            problem,
+            expected,
+            "Put any failed check above right first, or rebuild the image.",
+        )
+    first, last = results[0].losses
+    return Check(
+        launcher, "pass", f"{size} trained on the {'GPU' if gpus else 'CPU'}; loss {first:.3g} -> {last:.3g}"
+    )

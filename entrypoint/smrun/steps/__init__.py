@@ -1,0 +1,1 @@
+"""The steps of a job, which `train` takes in order and the other commands borrow."""

@@ -1,0 +1,70 @@
+"""Starts the ranks and sees them to their end, once."""
+
+import shlex
+import time
+
+from smrun.base import log
+from smrun.base.text import counted
+from smrun.cluster.link import Cluster
+from smrun.diagnose.model import Verdict
+from smrun.diagnose.reason import reason
+from smrun.job.model import Job
+from smrun.steps import checkpoints
+from smrun.steps.background import unless_ended
+from smrun.steps.journal import Journal
+from smrun.supervise.host import Host, Setup
+from smrun.supervise.loop import Outcome, supervise
+from smrun.supervise.signals import Signals
+from smrun.supervise.ssh import connect_hosts
+from smrun.supervise.warm import Warm
+
+
+def _say_start(job: Job, setup: Setup) -> None:
+    """Not the arguments, which a loose pattern in `metric_definitions` would take for metrics."""
+    topology = setup.plan.topology
+    first = topology.node_rank * topology.nproc_per_node
+    numbers = (
+        f"ranks {first}-{first + topology.local_ranks - 1}" if topology.local_ranks > 1 else f"rank {first}"
+    )
+    if setup.plan.launcher == "python":
+        how = "once on this host"
+    elif topology.local_ranks:
+        how = f"as {numbers} of {topology.world_size}, on {counted(len(topology.hosts), 'host')}"
+    else:
+        how = "on the other hosts only"
+    log.info(f"starting {job.command[0] if job.command else job.program} {how}")
+    log.debug(f"command: {shlex.join(setup.plan.start.command)}")
+
+
+def run_attempt(
+    job: Job, setup: Setup, warm: Warm | None, cluster: Cluster, signals: Signals, journal: Journal
+) -> Outcome:
+    attempt = journal.report.restarts
+    stopped_at: list[float] = []
+
+    def on_stop() -> None:
+        journal.event("told to stop")
+        stopped_at.append(time.time())
+
+    host = Host(
+        setup, unless_ended(lambda: checkpoints.agree_on_resume(job, cluster, attempt), cluster, signals)
+    )
+    try:
+        ssh = unless_ended(
+            lambda: connect_hosts(cluster, setup.plan, setup.scratch, attempt), cluster, signals
+        )
+        _say_start(job, setup)
+        host.start(warm, ssh)
+        journal.event("started the script")
+        return supervise(host, cluster, signals, job.options, attempt, journal, on_stop)
+    finally:
+        host.close()
+        if stopped_at:
+            log.info(checkpoints.written_since(job, stopped_at[0]))
+
+
+def say_restart(cause: Verdict, job: Job, journal: Journal) -> None:
+    journal.report.restarts += 1
+    journal.event(f"restarted after {cause.diagnosis.cause if cause.diagnosis else 'a failure'}")
+    count = f"restart {journal.report.restarts} of {job.options.max_restarts}"
+    log.warn("\n".join([f"{count}, of all ranks, after: {reason(cause)}", *cause.details.splitlines()]))

@@ -1,0 +1,78 @@
+"""Turns whatever ended the job into a verdict, and writes it down."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from smrun.base import log
+from smrun.base.errors import JobError
+from smrun.cluster.link import Cluster
+from smrun.diagnose.model import Diagnosis, Verdict
+from smrun.diagnose.reason import reason, verdict_line
+from smrun.job.model import Job
+from smrun.report import files
+from smrun.source.intermediate import start_upload
+from smrun.steps.background import in_background
+from smrun.steps.journal import Journal
+from smrun.steps.vetting import Doomed
+from smrun.supervise.signals import Signals
+
+# During a stop, the ranks may have used nearly all of the time before SIGKILL.
+_LAST_UPLOAD_IN_A_STOP_S = 5
+
+
+@contextlib.contextmanager
+def uploading(job: Job, environ: Mapping[str, str], signals: Signals) -> Iterator[None]:
+    """Copies output/intermediate to S3 meanwhile, if the job asks for that."""
+    flush = start_upload(job, environ)
+    try:
+        yield
+    finally:
+        in_background(flush).ended.wait(_LAST_UPLOAD_IN_A_STOP_S if signals.stop else None)
+
+
+def verdict_of(error: Exception, host: str | None) -> Verdict:
+    if isinstance(error, Doomed):
+        return error.verdict
+    if isinstance(error, JobError):
+        diagnosis = Diagnosis(cause=error.cause, error=error.message, fix=error.fix)
+        return Verdict(exit_code=error.exit_code, diagnosis=diagnosis, host=host)
+    log.debug("".join(traceback.format_exception(error)))
+    if isinstance(error, OSError):
+        where = f" ({error.filename})" if error.filename else ""
+        fault = f"The machine refused smrun: {error.strerror or error}{where}."
+        diagnosis = Diagnosis(
+            cause="machine-fault", error=fault, fix="Check that the disk is writable and not full."
+        )
+    else:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"smrun itself failed: {error!r}, at {Path(last.filename).name}:{last.lineno}."
+        diagnosis = Diagnosis(
+            cause="smrun-fault", error=fault, fix="Report it, with the log of smrun_log=debug."
+        )
+    return Verdict(exit_code=1, diagnosis=diagnosis, host=host)
+
+
+def say(verdict: Verdict) -> None:
+    """The cause comes last, where someone who follows the log is looking."""
+    for line in verdict.details.splitlines():
+        log.error(line)
+    log.error(verdict_line(verdict))
+
+
+def finish(verdict: Verdict, output: Path, journal: Journal, cluster: Cluster | None) -> int:
+    # A mistyped `train` on somebody's laptop should not create /opt/ml.
+    writes = output.parent.is_dir()
+    if verdict.exit_code and writes:
+        files.write_failure(output, reason(verdict))
+    files.release(output)
+    report = journal.close(cluster, "failed" if verdict.exit_code else "succeeded")
+    report.verdict, report.reason = verdict, reason(verdict)
+    if writes:
+        files.write_report(output / "data" / "smrun", report)
+    if verdict.exit_code:
+        say(verdict)
+    else:
+        log.info(f"the job succeeded after {journal.clock:.0f} s")
+    return verdict.exit_code

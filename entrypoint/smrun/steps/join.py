@@ -1,0 +1,30 @@
+"""Takes this host's place among the others."""
+
+from collections.abc import Callable, Mapping
+
+from smrun.cluster.link import Cluster, Settings
+from smrun.job.model import Job
+from smrun.launch.topology import control_port, coordinator, master_port
+
+# What smrun tells its ranks. A job that is started from within another must not inherit it.
+_OURS = {
+    f"SMRUN_{name}" for name in ("SOCKET", "DIRECT", "HOOK", "RESUME_FROM", "MPI_NAMES", "LARGE_VARIABLES")
+}
+
+
+def users_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if name not in _OURS}
+
+
+def join(job: Job, environ: Mapping[str, str], on_change: Callable[[], None]) -> Cluster:
+    """Returns at once. Hosts wait for each other only where they must agree."""
+    settings = Settings(
+        job_name=job.name,
+        host=job.host,
+        hosts=job.resources.hosts,
+        leader=coordinator(job),
+        port=control_port(master_port(environ)),
+        join_timeout=job.options.join_timeout,
+        peer_timeout=job.options.peer_timeout,
+    )
+    return Cluster(settings, on_change)

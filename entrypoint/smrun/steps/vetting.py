@@ -1,0 +1,88 @@
+"""What the checks' records mean for the job, under the `checks` option."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from smrun.base import log
+from smrun.base.records import Check, Finding
+from smrun.diagnose.model import Diagnosis, Verdict
+from smrun.report.terminal import check_text, finding_text
+
+# What goes back to every host must not grow with the square of their number.
+_HOSTS_IN_FULL, _MOST_RECORDS = 8, 500
+
+
+class Records(Struct, frozen=True):
+    checks: list[Check] = []
+    findings: list[Finding] = []
+
+
+class Doomed(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+
+def merge(by_host: Mapping[str, Records]) -> Records:
+    hosts = list(by_host.values())
+    checks = [
+        check
+        for place, records in enumerate(hosts)
+        for check in records.checks
+        if place < _HOSTS_IN_FULL or check.status in ("warn", "fail")
+    ]
+    unique = list(dict.fromkeys(checks))
+    if len(unique) > _MOST_RECORDS:
+        unique = sorted(unique, key=lambda check: check.status != "fail")[:_MOST_RECORDS]
+    return Records(unique, [finding for records in hosts for finding in records.findings][:_MOST_RECORDS])
+
+
+def _as_check(finding: Finding) -> Check:
+    return Check(finding.rule, "warn", f"{finding.file}:{finding.line}: {finding.message}", fix=finding.fix)
+
+
+def fatal(records: Records, mode: str) -> list[Check]:
+    failed = [check for check in records.checks if check.status == "fail"]
+    if mode != "strict":
+        return failed if mode == "on" else []
+    found = [_as_check(finding) for finding in records.findings if finding.status in ("warn", "fail")]
+    return [*failed, *(check for check in records.checks if check.status == "warn"), *found]
+
+
+def verdict(failed: Sequence[Check]) -> Verdict:
+    """The first failure gives the host and the fix; the error names them all."""
+    first = failed[0]
+    distinct = {(check.name, check.seen): check for check in reversed(failed)}.values()
+    said = [
+        f"Check {check.name}{' (strict)' * (check.status == 'warn')} failed"
+        f"{f' on {check.host}' if check.host and check.host != first.host else ''}: "
+        + check_text(structs.replace(check, fix=""))
+        for check in sorted(distinct, key=failed.index)
+    ]
+    fix = first.fix or "Set smrun_checks=warn to run the job all the same."
+    diagnosis = Diagnosis(cause="check-failed", error=" ".join(said[:20]), fix=fix)
+    return Verdict(exit_code=1, diagnosis=diagnosis, host=first.host or None)
+
+
+def tally(checks: Sequence[Check]) -> str:
+    words = {"pass": "passed", "skip": "skipped", "warn": "warned", "fail": "failed"}
+    counts = Counter(words[check.status] for check in checks)
+    return ", ".join(f"{counts[word]} {word}" for word in words.values() if counts[word]) or "none ran"
+
+
+def announce(records: Records, host: str, mode: str) -> None:
+    """Logs this host's warnings and every host's failures, and raises if they end the job."""
+    for check in records.checks:
+        if check.status == "fail" or (check.status == "warn" and check.host in ("", host)):
+            where = f" on {check.host}" if check.host not in ("", host) else ""
+            say = log.error if check.status == "fail" and mode != "warn" else log.warn
+            say(f"{check.name}{where}: {check_text(check)}")
+        elif check.host == host:
+            log.debug(f"{check.name}: {check.status}: {check.seen}")
+    for finding in records.findings:
+        say = log.warn if finding.status in ("warn", "fail") else log.debug
+        say(f"{finding.file}:{finding.line}: {finding_text(finding)} [{finding.rule}]")
+    if failed := fatal(records, mode):
+        raise Doomed(verdict(failed))

@@ -1,0 +1,133 @@
+"""Turns how this host's processes ended into failures, each with its diagnosis."""
+
+import re
+import signal
+from collections.abc import Callable, Sequence
+
+from msgspec import structs
+
+from smrun.base import log
+from smrun.base.secrets import mask
+from smrun.base.text import clip
+from smrun.diagnose.diagnose import diagnose
+from smrun.diagnose.model import Diagnosis, Evidence
+from smrun.supervise.processes import oom_kills, signal_name
+from smrun.supervise.ranks import Rank
+from smrun.supervise.relay import Relay, Stream
+from smrun.supervise.status import Failure
+
+# How long a rank that has failed gets for its exit handlers. MPI's would wait for the other ranks for ever.
+GRACE_S = 2.5
+_FATAL = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal instruction": signal.SIGILL,
+}
+_FATAL_LINE = re.compile(f"^Fatal Python error: ({'|'.join(_FATAL)})", re.MULTILINE)
+
+
+def shell_code(code: int) -> int:
+    return code if code >= 0 else 128 - code
+
+
+def _crash(rank: Rank) -> tuple[int, str] | None:
+    dump = rank.dumped()
+    found = _FATAL_LINE.search(dump)
+    return (_FATAL[found[1]], dump[found.start() :]) if found else None
+
+
+def ending(rank: Rank) -> int | None:
+    """The exit code, or minus the signal, that a rank has or is bound to get; None while that is unknown."""
+    foreseen = rank.record.code if rank.record and rank.record.certain else rank.leaving and rank.leaving.code
+    if rank.code is not None:
+        # A crash while the process exits does not hide why it was exiting.
+        return foreseen if foreseen and rank.code < 0 else rank.code
+    if not foreseen and not rank.alive and (crash := _crash(rank)):
+        return -crash[0]
+    return foreseen or None
+
+
+def failed_at(rank: Rank) -> float:
+    if rank.record and rank.record.code == ending(rank):
+        return rank.record.at
+    return rank.left_at or rank.ended_at or rank.started_at
+
+
+def ended_by_launcher(rank: Rank, ranks: Sequence[Rank]) -> bool:
+    """The user's launcher kills the other ranks when one fails."""
+    return (
+        not rank.direct
+        and ending(rank) in (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM)
+        and any(
+            other.hello.launcher == rank.hello.launcher
+            and ending(other)
+            and failed_at(other) < failed_at(rank)
+            for other in ranks
+        )
+    )
+
+
+def run_again(rank: Rank, by: Rank) -> bool:
+    """Whether the user's wrapper or launcher has started `by` in place of `rank`."""
+    another_launch = by.hello.launcher != rank.hello.launcher or by.number == rank.number
+    same_script = not ending(rank) or by.hello.script == rank.hello.script
+    return not rank.direct and not rank.alive and another_launch and same_script
+
+
+class Examiner:
+    def __init__(self, code_dir: str, relay: Relay, explain: Callable[[Diagnosis], Diagnosis]) -> None:
+        """`explain` may add what the host knows beyond the process's own evidence."""
+        self._code_dir, self._relay, self._explain = code_dir, relay, explain
+        self._oom_kills = oom_kills()
+        self._found: dict[tuple[object, int, bool], Diagnosis] = {}
+
+    def _diagnose(self, code: int, record: str, streams: Sequence[Stream]) -> Diagnosis:
+        self._relay.drain()
+        kills = oom_kills()
+        evidence = Evidence(
+            record=record,
+            exit_code=shell_code(code),
+            signal=signal_name(-code) if code < 0 else None,
+            oom_killed=None if kills is None or self._oom_kills is None else kills > self._oom_kills,
+            output="\n".join(stream.text() for stream in streams),
+            code_dir=self._code_dir,
+        )
+        diagnosis = self._explain(diagnose(evidence))
+        return structs.replace(diagnosis, error=clip(mask(diagnosis.error), 4000))
+
+    def of_rank(self, rank: Rank, shared: Sequence[Stream], now: float) -> Failure | None:
+        """`shared` is where the ranks of the user's own launcher print."""
+        code = ending(rank)
+        if not code:
+            return None
+        own = rank.record if rank.record and rank.record.code == code else None
+        key = (rank, code, rank.alive)
+        if key not in self._found:
+            crash = _crash(rank) if code < 0 else None
+            record = own.text if own else crash[1] if crash else ""
+            self._found[key] = self._diagnose(code, record, rank.streams or shared)
+            if crash:
+                log.error(
+                    f"rank {rank.number} crashed:\n{crash[1].partition('Extension modules')[0].strip()}"
+                )
+        age = now - failed_at(rank)
+        plain_exit = code > 0 and (own is None or (not own.certain and own.text.count("Traceback") == 1))
+        return Failure(
+            rank=rank.number,
+            age=age,
+            exit_code=shell_code(code),
+            diagnosis=self._found[key],
+            final=not rank.alive or age >= GRACE_S,
+            orderly=plain_exit or code in (-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT),
+        )
+
+    def of_launcher(self, code: int, age: float, streams: Sequence[Stream]) -> Failure:
+        """Or of a wrapper: any process that we started and that is no rank."""
+        key = (None, code, False)
+        if key not in self._found:
+            self._found[key] = self._diagnose(code, "", streams)
+        return Failure(
+            rank=None, age=age, exit_code=shell_code(code), diagnosis=self._found[key], orderly=True
+        )

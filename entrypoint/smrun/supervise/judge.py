@@ -1,0 +1,109 @@
+"""The leader's decision: all hosts' statuses -> the one verdict, or None while it is too early to say."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, structs
+
+from smrun.base.text import clip
+from smrun.diagnose.causes import known
+from smrun.diagnose.model import Verdict
+from smrun.supervise import hangs
+from smrun.supervise.status import STALE_S, Failure, View
+
+# News of an earlier failure on another host may be this far behind.
+SETTLE_S = 0.3
+# A rank that timed out or lost a peer: how long for fresh word of the others, and at most for the cause.
+_FRESH_S = 2.5
+_CAUSE_S = 10
+
+
+class _Seen(Struct, frozen=True):
+    view: View
+    failure: Failure
+
+    @property
+    def age(self) -> float:
+        return self.view.age + self.failure.age
+
+    def verdict(self) -> Verdict:
+        failure = self.failure
+        return Verdict(
+            exit_code=failure.exit_code, diagnosis=failure.diagnosis, host=self.view.host, rank=failure.rank
+        )
+
+
+def _all_done(views: Sequence[View]) -> bool:
+    ended = {view.status.world for view in views if view.status.world_done}
+    return all(view.status.done or view.status.world in ended for view in views)
+
+
+def _stopped(seen: Sequence[_Seen]) -> Verdict:
+    """Ranks that lose their peers in a stop are no fault, but a handler that raises is."""
+    own = [each for each in seen if not each.failure.diagnosis.secondary]
+    if crash := next((each for each in own if not each.failure.orderly), None):
+        return crash.verdict()
+    if not seen:
+        return Verdict(exit_code=0)
+    first = max(own or seen, key=lambda each: each.failure.diagnosis.cause == "stopped")
+    diagnosis = first.failure.diagnosis
+    if diagnosis.cause != "stopped":
+        error = f"The job was stopped by SIGTERM, and the script exited with code {first.failure.exit_code}."
+        diagnosis = known("stopped", error)
+    return structs.replace(first.verdict(), diagnosis=diagnosis)
+
+
+def _behind(seen: Sequence[_Seen], views: Sequence[View]) -> Verdict | None:
+    """Every failure so far only suffered from another rank. Names that rank, where the states show it."""
+    first = seen[0]
+    world = [view for view in views if view.status.world == first.view.status.world]
+    ranks = [(view.host, state) for view in world for state in view.status.ranks]
+    failed = {(each.view.host, each.failure.rank): each.failure.diagnosis.cause for each in seen}
+    victim = f"rank {first.failure.rank}" if first.failure.rank is not None else first.view.host
+    place = first.failure.diagnosis.frame
+    quoted = (
+        f" at {place.file}:{place.line}" if place else ""
+    ) + f": {clip(first.failure.diagnosis.error, 400)}"
+    running = [(host, state) for host, state in ranks if state.state == "running"]
+    laggards = [(host, state) for host, state in running if (host, state.rank) not in failed] or [
+        (host, state) for host, state in running if failed[host, state.rank] != "collective-timeout"
+    ]
+    gone = [
+        (host, state)
+        for host, state in ranks
+        if state.state == "finished" and (host, state.rank) not in failed
+    ]
+    if first.failure.diagnosis.cause == "collective-timeout" and (laggards or gone):
+        state = (laggards or gone)[0][1]
+        how = "which was idle" if state.idle > STALE_S else "which was still at work"
+        names = hangs.rank_names(state.rank for _, state in laggards or gone)
+        error = f"A collective timed out waiting for {names}, {how}; {victim} gave up{quoted}"
+        verdict = hangs.blame("collective-timeout", error, (laggards or gone)[0], ranks)
+        assert verdict.diagnosis
+        # A rank that is only slow would be as slow again.
+        diagnosis = structs.replace(verdict.diagnosis, curable=state.idle > STALE_S)
+        return structs.replace(verdict, exit_code=first.failure.exit_code, diagnosis=diagnosis)
+    if gone:
+        return hangs.left_early(gone, f"{victim} still needed it{quoted}", ranks)
+    return None
+
+
+def judge(views: Sequence[View], hosts: int) -> Verdict | None:
+    """`views` are of this attempt; a host that has yet to report has none."""
+    everyone = len(views) == hosts
+    done = everyone and _all_done(views)
+    seen = [_Seen(view, failure) for view in views for failure in view.status.failures]
+    seen.sort(key=lambda each: each.age, reverse=True)
+    if any(view.status.stopping for view in views):
+        return _stopped(seen) if done else None
+    if not any(each.failure.counts for each in seen):
+        return Verdict(exit_code=0) if done and not seen else None
+    if first := next((each for each in seen if not each.failure.diagnosis.secondary), None):
+        return first.verdict() if first.failure.final and (done or first.age >= SETTLE_S) else None
+    # A host that has gone silent is the likely cause, and is about to be declared lost.
+    if not done and (not everyone or any(view.age > STALE_S for view in views)):
+        return None
+    age = seen[0].age
+    exiting = any(state.state == "leaving" for view in views for state in view.status.ranks)
+    if done or age >= _CAUSE_S:
+        return _behind(seen, views) or seen[0].verdict()
+    return _behind(seen, views) if age >= _FRESH_S and not exiting else None

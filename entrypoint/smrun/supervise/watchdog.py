@@ -1,0 +1,132 @@
+"""Looks at this host's ranks, and says for each what it is doing and since when it has done nothing."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from smrun.diagnose.frames import user_frame
+from smrun.diagnose.model import Frame
+from smrun.machine.gpu_usage import gpu_usage
+from smrun.report.model import Usage
+from smrun.supervise import processes
+from smrun.supervise.activity import Meter, tcp_bytes
+from smrun.supervise.ranks import Rank
+from smrun.supervise.status import STALE_S, RankState
+
+_DUMPED_FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
+_BUSY_GPU_PERCENT = 1
+
+
+def _waits(rank: Rank) -> bool:
+    return rank.sample.in_collective or bool(rank.sample.pending)
+
+
+class Watchdog:
+    def __init__(self, now: float, code_dir: str, gpus: Sequence[int], store_port: int) -> None:
+        self._code_dir, self._gpus, self._store_port = code_dir, gpus, store_port
+        self._others = Meter(now, now)
+        self._meters: dict[Rank, Meter] = {}
+        self._usage: dict[Rank, Usage] = {}
+        self._printed: dict[Rank | None, int] = {}
+        self._tcp: dict[int, int] = {}
+        self._asked: set[Rank] = set()
+
+    def _traffic(self) -> dict[int, int]:
+        """Ranks poll torch's store for as long as they live, so that says nothing."""
+        before, self._tcp = self._tcp, tcp_bytes(beside_port=self._store_port)
+        return {
+            inode: more for inode, count in self._tcp.items() if (more := count - before.get(inode, 0)) > 0
+        }
+
+    def _prints(self, who: Rank | None, count: int) -> bool:
+        before, self._printed[who] = self._printed.get(who, 0), count
+        return count != before
+
+    def look(
+        self, now: float, ranks: Sequence[Rank], *, launchers: Sequence[int], printed: int, blocked: bool
+    ) -> None:
+        """`printed` counts the output outside ranks' own pipes; `blocked` says that the log is holding it up."""
+        live = [rank for rank in ranks if rank.alive]
+        stats, traffic, gpus = processes.table(), self._traffic(), gpu_usage(self._gpus)
+        pids = [rank.pid for rank in live]
+        for rank in live:
+            meter = self._meters.setdefault(rank, Meter(rank.started_at, rank.started_at))
+            tree = [rank.pid, *processes.descendants(rank.pid, stats, beside=set(pids) - {rank.pid})]
+            spinning = [rank.pid] if rank.sample.spins and (_waits(rank) or rank.leaving) else []
+            meter.look(now, tree, stats, traffic, spinning=spinning, keeps_alive=bool(self._gpus))
+            own = [gpus[index] for index in self._gpus_of(rank) if index in gpus]
+            percent = sum(busy for busy, _ in own) / len(own) if own else None
+            computes = not _waits(rank) and any(busy >= _BUSY_GPU_PERCENT for busy, _ in own)
+            if self._prints(rank, sum(stream.count for stream in rank.streams)) or computes:
+                meter.active_at = now
+            memory = sum(used for _, used in own) if own else None
+            self._usage[rank] = Usage(
+                0,
+                round(meter.cores, 2),
+                meter.memory,
+                percent,
+                memory,
+                float(_waits(rank) or rank.sample.behind),
+            )
+            self._ask_for_stack(rank, now)
+        helpers = {
+            *launchers,
+            *(pid for rank in ranks if rank.hello.keeper for pid in (rank.hello.keeper, rank.hello.launcher)),
+        }
+        others = [pid for pid in processes.descendants(os.getpid(), stats, beside=pids) if pid not in helpers]
+        self._others.look(now, others, stats, traffic)
+        if self._prints(None, printed) or blocked:
+            self._others.active_at = now
+        for gone in self._meters.keys() - set(ranks):
+            del self._meters[gone], self._usage[gone], self._printed[gone]
+
+    def _gpus_of(self, rank: Rank) -> Sequence[int]:
+        """A rank that has the host to itself may use them all."""
+        index, alone = rank.hello.local_rank, (rank.hello.local_world_size or 1) == 1
+        return self._gpus if index is None or alone else self._gpus[index : index + 1]
+
+    def _idle(self, rank: Rank) -> float:
+        """Up to the last look: of the time since, nothing is known."""
+        meter = self._meters.get(rank)
+        return max(meter.looked_at - max(meter.active_at, rank.moved_at), 0) if meter else 0
+
+    def _ask_for_stack(self, rank: Rank, now: float) -> None:
+        """A rank that blocks with the GIL held sends no samples. It is only signalled once it is idle."""
+        if now - rank.sampled_at < STALE_S:
+            self._asked.discard(rank)
+        elif rank not in self._asked and not rank.leaving and self._idle(rank) > STALE_S:
+            self._asked.add(rank)
+            rank.forget_dump()
+            if processes.catches(rank.pid, rank.hello.stack_signal):
+                processes.send(rank.pid, rank.hello.stack_signal)
+
+    def _stack(self, rank: Rank) -> list[Frame]:
+        if rank in self._asked and (found := _DUMPED_FRAME.findall(rank.dumped().rpartition("\n\n")[2])):
+            return [Frame(file, int(line), function) for file, line, function in reversed(found)]
+        return [Frame(*frame) for frame in rank.sample.stack]
+
+    def state(self, rank: Rank, now: float, *, failed: bool) -> RankState:
+        if not failed and rank.code == 0:
+            return RankState(rank=rank.number, state="finished")
+        # Samples go on while threads that the script has left are at work.
+        if not failed and rank.leaving and (not rank.alive or rank.sampled_at < (rank.left_at or now)):
+            return RankState(rank=rank.number, state="leaving" if rank.alive else "finished")
+        stack, idle = self._stack(rank), round(self._idle(rank), 1)
+        return RankState(
+            rank=rank.number,
+            state="waiting" if _waits(rank) else "running",
+            idle=idle,
+            place=user_frame(stack, self._code_dir),
+            stack=[
+                Frame(frame.file.removeprefix(self._code_dir + "/"), frame.line, frame.function)
+                for frame in stack
+            ]
+            if idle
+            else [],
+            pending=rank.sample.pending,
+            usage=self._usage.get(rank) if rank.alive else None,
+        )
+
+    @property
+    def others_idle(self) -> float:
+        return round(self._others.looked_at - self._others.active_at, 1)
