@@ -15,7 +15,7 @@ from smrun.script.sources import entry_kind
 from smrun.script.usage import IN, LIGHTNING, reached
 from smrun.script.walk.known import PROCESS, SPAWN
 from smrun.script.walk.program import walk
-from smrun.script.walk.trace import Given, Trace
+from smrun.script.walk.trace import Given, Imported, Trace
 from smrun.script.walk.values import Call, Const, Reach, constant
 
 Found = Iterator[tuple[Trait, Place]]
@@ -101,9 +101,9 @@ def _devices(trace: Trace) -> Found:
         yield "spread_model", replace(call.place, what=f"{call.place.what} with a model's name")
     if place := usage.pinned_gpu(trace):
         yield "fixed_gpu", place
-    for kind, place, _ in usage.gpu_choices(trace):
-        if kind == "fixed":
-            yield "fixed_gpu", replace(place, what="a fixed GPU index")
+    choices = list(usage.gpu_choices(trace))
+    if choices and all(choice.kind == "fixed" for choice in choices):
+        yield "fixed_gpu", replace(choices[0].place, what="a fixed GPU index")
 
 
 def _traits(trace: Trace) -> Found:
@@ -141,14 +141,15 @@ def _hub_models(trace: Trace) -> Iterator[str]:
                 yield name
 
 
+def _is_certain(imported: Imported) -> bool:
+    return imported.context.reach == Reach.SURE and not imported.context.nested and not imported.prepared
+
+
 def describe(trace: Trace) -> Script:
     traits: dict[Trait, Place] = {}
     for trait, place in _traits(trace):
         traits.setdefault(trait, place)
-    imports = tuple(
-        Import(one.module, one.names, one.place, one.context.reach == Reach.SURE and not one.context.nested)
-        for one in trace.imports
-    )
+    imports = tuple(Import(one.module, one.names, one.place, _is_certain(one)) for one in trace.imports)
     models = tuple(dict.fromkeys(_hub_models(trace)))
     return Script(traits=traits, imports=imports, complete=trace.complete, hub_models=models)
 
@@ -160,15 +161,13 @@ def _read_shell(code_dir: Path, program: str) -> Script:
     return Script(traits=traits, complete=False)
 
 
-def read_script(
-    code_dir: Path, program: str, hyperparameters: Mapping[str, Any] | None, *, more_arguments: bool = False
-) -> Script:
-    """`more_arguments` says that the command line holds more than the hyperparameters."""
+def read_script(code_dir: Path, program: str, hyperparameters: Mapping[str, Any] | None) -> Script:
+    """With None for the hyperparameters, an argument's default is taken as no more than likely."""
     kind = entry_kind(code_dir, program)
     try:
         if kind == "shell":
             return replace(_read_shell(code_dir, program), kind=kind)
-        trace = walk(code_dir, program, Given(hyperparameters, os.environ, more_arguments))
+        trace = walk(code_dir, program, Given(hyperparameters, os.environ))
         return replace(describe(trace), kind=kind)
     except Exception as error:  # A fault in the reader must not stop a job that would have run.
         log.debug(f"Could not read {program}: {error!r}")

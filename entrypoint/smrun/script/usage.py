@@ -5,22 +5,27 @@ import shlex
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec import Struct
+
 from smrun.script.model import Place
 from smrun.script.walk.operators import role_of
 from smrun.script.walk.trace import Trace
 from smrun.script.walk.values import (
-    Arguments,
     Call,
     Const,
+    Context,
+    Entry,
     Instance,
     Items,
     Reach,
     Ref,
     Table,
+    Unknown,
     Value,
     constant,
     options,
     text_of,
+    truth,
 )
 
 # Patterns for `Trace.calls_to`, which allow for any of the modules that a name can be imported from.
@@ -34,9 +39,31 @@ DISTRIBUTED = rf"(?:torch\.distributed|deepspeed\.comm|smdistributed\.dataparall
 INIT_GROUP = rf"{DISTRIBUTED}init_process_group"
 FORMS_GROUP = rf"{INIT_GROUP}|{DISTRIBUTED}init_device_mesh|deepspeed{IN}(?:initialize|init_distributed)"
 FROM_PRETRAINED = r".*\.from_pretrained"
-_RUNS_COMMAND = r"os\.(?:system|popen|exec\w+|spawn\w+)|subprocess\.(?:run|call|check_call|check_output|Popen|get\w*output)"
+_RUNS_COMMAND = (
+    r"os\.(?:system|popen|exec\w+|spawn\w+)"
+    r"|subprocess\.(?:run|call|check_call|check_output|Popen|get\w*output)"
+)
 _SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
 _MOVES = r".*\.(?:to|cuda)|torch\.(?:cuda\.set_device|set_default_device|accelerator\.set_device_index)"
+_ONLY_ASKS = re.compile(r"torch\.cuda\.(get_|mem|max_mem|reset_|synchronize)")
+
+# What a GPU is chosen by: a fixed index, the global rank or the local one.
+Index = Literal["", "fixed", "rank", "local_rank"]
+_BY_TEXT: dict[str, Index] = {"cuda:{rank}": "rank", "cuda:{local_rank}": "local_rank"}
+
+
+class GpuChoice(Struct, frozen=True):
+    kind: Index
+    place: Place
+    context: Context
+
+
+def package_of(path: str) -> str:
+    return "lightning" if re.match(LIGHTNING, path) else path.partition(".")[0]
+
+
+def loads_model(path: str) -> bool:
+    return re.search(r"(Model|For[A-Z])\w*\.from_pretrained$", path) is not None
 
 
 def made_by(value: Value | None) -> Call | None:
@@ -84,62 +111,88 @@ def spread_models(trace: Trace) -> Iterator[tuple[Call, str]]:
 
 def spread_by_trl(trace: Trace) -> Iterator[Call]:
     for call in reached(trace, TRL_TRAINER):
-        settings = made_by(call.get("args"))
+        settings, model = made_by(call.get("args")), call.get("model", 0)
         loading = settings.get("model_init_kwargs") if settings else None
         device_map = item(loading, "device_map")
         default = device_map is None and (
             loading is None or (isinstance(loading, Table) and not loading.open)
         )
-        if isinstance(constant(call.get("model", 0)), str) and (
-            default or constant(device_map) in _SPREADING
-        ):
+        named = isinstance(constant(model), str) or (isinstance(model, Unknown) and model.text)
+        sharded = settings and any(_is_set(settings.get(name)) for name in ("fsdp", "deepspeed"))
+        if named and not sharded and (default or constant(device_map) in _SPREADING):
             yield call
 
 
-def _gpu_index(device: Value | None, *, bare: bool) -> Literal["fixed", "rank", ""]:
-    """`bare` says that a number alone means a GPU here."""
+def _is_set(value: Value | None) -> bool:
+    known = truth(value) if value else None
+    return known is not None and known.value
+
+
+def fsdp_in_script(trace: Trace) -> Place | None:
+    wraps = rf"torch\.distributed{IN}(?:FullyShardedDataParallel|fully_shard)|{LIGHTNING}FSDPStrategy"
+    for call in trace.calls_to(rf"{wraps}|accelerate{IN}FullyShardedDataParallelPlugin"):
+        if call.context.expected:
+            return call.place
+    for call in trace.calls_to(rf"{TRAINING_ARGUMENTS}|{LIGHTNING}(?:Trainer|Fabric)"):
+        if call.context.expected and _is_set(call.get("fsdp")):
+            return call.place_of("fsdp")
+        if call.context.expected and str(constant(call.get("strategy"))).startswith("fsdp"):
+            return call.place_of("strategy")
+    return None
+
+
+def attention_choices(trace: Trace) -> Iterator[tuple[Call, Entry]]:
+    """Each `attn_implementation`, also inside TRL's `model_init_kwargs`."""
+    for call in trace.calls_to(rf"{FROM_PRETRAINED}|.*\.from_config|trl{IN}\w+Config"):
+        loading = call.get("model_init_kwargs")
+        inner = loading.entries.get("attn_implementation") if isinstance(loading, Table) else None
+        own = call.entry("attn_implementation") if not call.parsed or "ModelConfig" in call.path else None
+        for entry in filter(None, (own, inner)):
+            if call.context.expected and entry.context.expected:
+                yield call, entry
+
+
+def _gpu_index(device: Value | None) -> Index:
     if device is None:
         return ""
-    kinds = set()
+    if role_of(device) in ("rank", "local_rank"):
+        return "rank" if role_of(device) == "rank" else "local_rank"
+    kinds: set[Index] = set()
     for choice in options(device):
-        made = made_by(choice)
+        made, text = made_by(choice), text_of(choice)
         if made and made.path == "torch.device":
-            index = made.get("index", 1)
-            on_gpu = constant(made.get("type", 0)) == "cuda"
-            kinds.add(_gpu_index(index if index and on_gpu else made.get("type", 0), bare=True))
+            index = made.get("index", 1) if constant(made.get("type", 0)) == "cuda" else None
+            kinds.add(_gpu_index(index or made.get("type", 0)))
         elif isinstance(choice, Table | Items):
             inner = choice.items if isinstance(choice, Items) else [item(choice, "")]
-            kinds.add(_gpu_index(inner[0], bare=True) if len(inner) == 1 else "")
-        elif text_of(choice) == "cuda:{rank}" or (bare and role_of(choice) == "rank"):
-            kinds.add("rank")
-        elif re.fullmatch(r"cuda:\d+", text_of(choice)) or (bare and re.fullmatch(r"\d+", text_of(choice))):
+            kinds.add(_gpu_index(inner[0]) if len(inner) == 1 else "")
+        elif re.fullmatch(r"(cuda:)?\d+", text):
             kinds.add("fixed")
-        elif text_of(choice) != "cpu":
-            kinds.add("")
-    if bare and role_of(device) == "rank":
-        return "rank"
+        elif text != "cpu":
+            kinds.add(_BY_TEXT.get(text, ""))
+    # `cuda:0` beside `cuda:{rank}` is for a run with no launcher.
+    kinds -= {"fixed"} if len(kinds) > 1 else set()
     return kinds.pop() if len(kinds) == 1 else ""
 
 
-def gpu_choices(trace: Trace) -> Iterator[tuple[str, Place, Call]]:
-    """Where a GPU is chosen by a `fixed` index or by the global `rank`."""
+def gpu_choices(trace: Trace) -> Iterator[GpuChoice]:
     moves = re.compile(_MOVES)
     for path, calls in trace.calls.items():
-        for call in calls:
+        for call in calls if not path.startswith(("builtins.", "argparse.")) else ():
             named = [name for name in ("device", "device_map", "device_ids", "device_id") if call.entry(name)]
+            if call.parsed or call.context.reach == Reach.OFF or _ONLY_ASKS.search(path):
+                continue
             for name in named or ([""] if moves.fullmatch(path) else []):
-                if (
-                    path.startswith(("builtins.", "argparse."))
-                    or call.parsed
-                    or call.context.reach == Reach.OFF
-                ):
-                    continue
-                kind = _gpu_index(call.get(name, None if name else 0), bare=True)
-                if kind == "rank" or (kind and _unconditional(call, name)):
-                    yield kind, call.place_of(name), call
+                kind = _gpu_index(call.get(name, None if name else 0))
+                if kind and (kind != "fixed" or _unconditional(call, name)):
+                    yield GpuChoice(kind, call.place_of(name), call.context)
     visible = trace.exports.get("CUDA_VISIBLE_DEVICES")
     if visible and visible.context.reach < Reach.OFF and role_of(visible.value) == "rank":
-        yield "rank", visible.place, Call("os.environ", Arguments(), visible.place, visible.context)
+        yield GpuChoice("rank", visible.place, visible.context)
+
+
+def follows_local_rank(trace: Trace) -> bool:
+    return any(choice.kind != "fixed" for choice in gpu_choices(trace))
 
 
 def pinned_gpu(trace: Trace) -> Place | None:

@@ -108,10 +108,10 @@ class Calls(State):
             is_property = {"property", "cached_property"} & set(found.decorators)
             return self.call(bound, Arguments(), place) if is_property else bound
         bases = cls.foreign_bases()
+        if not found and name == "__init__" and isinstance(owner, Super) and bases:
+            return join(bases)
         if found or len(bases) != 1 or not isinstance(bases[0], Ref):
             return found
-        if name == "__init__":
-            return bases[0] if isinstance(owner, Super) else None
         if any("__getattr__" in one.scope.names for one in lineage):
             return None
         if isinstance(receiver, Instance):
@@ -157,6 +157,7 @@ class Calls(State):
     def _call_library(self, callee: Ref, arguments: Arguments, place: Place) -> Value:
         path, values = callee.path, arguments.values()
         call = self.record(path, arguments, place)
+        call.receiver = callee.call
         if PARSER.fullmatch(path):
             return new_parser(path, arguments, place)
         if result := known.library_call(self, call):
@@ -205,9 +206,9 @@ class Calls(State):
         given |= {name: entry.value for name, entry in arguments.keywords.items()}
         unsure = arguments.open or (bases and arguments.positional)
         instance.attributes = {name: given.get(name, Unknown()) for name in fields if name in given or unsure}
-        if len(bases) == 1 and isinstance(bases[0], Ref):
+        if bases:
             rest = {name: entry for name, entry in arguments.keywords.items() if name not in fields}
-            made = self.call(bases[0], replace(arguments, keywords=rest), place)
+            made = self.call(join(bases), replace(arguments, keywords=rest), place)
             if isinstance(made, Parser):
                 return made
             instance.made = made.call if isinstance(made, Ref) else None

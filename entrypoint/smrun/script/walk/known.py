@@ -99,6 +99,10 @@ def _getattr(state: State, call: Call, values: list[Value]) -> Value | None:
     return Unknown(tags=frozenset({"version"})) if values[2:] and isinstance(found, Ref) else found
 
 
+def _hasattr(state: State, call: Call, values: list[Value]) -> None:
+    state.trace.probed.update(str(constant(value)) for value in values[1:])
+
+
 def _setattr(state: State, call: Call, values: list[Value]) -> None:
     if len(values) == 3:
         state.trace.assigned.add(str(constant(values[1], "?")))
@@ -174,7 +178,7 @@ def _has_gpu(state: State, call: Call, values: list[Value]) -> Value:
 
 
 def _edit(state: State, call: Call, values: list[Value]) -> None:
-    state.trace.edits.add("sys.argv" if call.path.startswith("sys.argv") else "sys.path")
+    state.trace.edits.add(call.path.rpartition(".")[0] if call.path.startswith("sys.") else "sys.path")
 
 
 _MODELS: dict[str, Model] = {
@@ -186,6 +190,7 @@ _MODELS: dict[str, Model] = {
     "builtins.len": _length,
     "builtins.vars": _vars,
     "builtins.getattr": _getattr,
+    "builtins.hasattr": _hasattr,
     "builtins.setattr": _setattr,
     "os.path.join": _joined_path,
     "os.path.dirname": _folder,
@@ -205,7 +210,7 @@ SPAWN = r"torch\.multiprocessing\.(spawn\.)?(spawn|start_processes)"
 PROCESS = r"(torch\.)?multiprocessing\.(get_context\(\)\.)?Process"
 _FAMILIES: tuple[tuple[re.Pattern[str], Model], ...] = (
     (re.compile(f"{SPAWN}|{PROCESS}"), _spawn),
-    (re.compile(r"sys\.(argv|path)\.(append|extend|insert|pop|remove|clear)"), _edit),
+    (re.compile(r"sys\.\w+\.(append|extend|insert|pop|remove|clear|update|setdefault)"), _edit),
 )
 
 

@@ -70,7 +70,7 @@ def _settings(state: State, parse: Parse, *, exact: bool) -> dict[str, Entry]:
     parser, given = parse.parser, state.trace.given
     sure = exact and parse.file is not None and not parser.open
     if parse.command_line:
-        sure = sure and given.hyperparameters is not None and not given.more_arguments
+        sure = sure and given.hyperparameters is not None
     found: dict[str, Entry] = {}
     for option in parser.options:
         value = option.default

@@ -1,6 +1,7 @@
 """Walks a whole program: its entry point, the modules that it imports, and then its callbacks."""
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,8 @@ from smrun.script.walk.values import (
     Unknown,
     Value,
 )
+
+_PREPARES = re.compile(r"^(os\.(system|popen|chdir)|subprocess\.|pip\.|builtins\.(setattr|exec))|=$")
 
 
 class Program(Statements):
@@ -97,7 +100,9 @@ class Program(Statements):
                 path = inner.scope.path
                 return self.open_module((self.sources.folder(path) or path).parent)
         if top not in sys.stdlib_module_names:
-            self.trace.imports.append(Imported(dotted, names, place, self.context))
+            prepared = bool(self.trace.edits - {"sys.argv"}) or any(map(_PREPARES.search, self.trace.calls))
+            self.step(len(self.trace.calls) // 8)
+            self.trace.imports.append(Imported(dotted, names, place, self.context, prepared))
         return Ref(dotted)
 
     def _relative(self, node: ast.ImportFrom) -> Value:

@@ -16,8 +16,6 @@ class Given(Struct, frozen=True):
     # None when they are unknown, so that an argument's default is only a guess.
     hyperparameters: Mapping[str, Any] | None = None
     environ: Mapping[str, str] = {}
-    # The command line holds more than the hyperparameters.
-    more_arguments: bool = False
 
 
 class Use(Struct, frozen=True):
@@ -33,6 +31,8 @@ class Imported(Struct, frozen=True):
     names: tuple[str, ...]
     place: Place
     context: Context
+    # Before it, the script has run a command, patched a library or changed where modules are found.
+    prepared: bool
 
 
 class Option(Struct, frozen=True, kw_only=True):
@@ -86,7 +86,9 @@ class Trace(Struct, eq=False):
     exports: dict[str, Entry] = field(default_factory=dict)
     # Attribute names that it assigns anywhere, and so may add to a library's objects.
     assigned: set[str] = field(default_factory=set)
-    # Which of `sys.argv` and `sys.path` it changes.
+    # Attribute names that it asks `hasattr` about.
+    probed: set[str] = field(default_factory=set)
+    # What it changes in `sys`, such as `sys.argv` and `sys.path`.
     edits: set[str] = field(default_factory=set)
     hydra: Place | None = None
     complete: bool = True

@@ -125,6 +125,8 @@ class Call(Struct, eq=False):
     changed: dict[str, Entry] = field(default_factory=dict)
     # Made by an argument parser, from settings that may belong to any of its dataclasses.
     parsed: bool = False
+    # For a method, the call that made its object.
+    receiver: "Call | None" = None
 
     def entry(self, name: str) -> Entry | None:
         return self.changed.get(name) or self.arguments.keywords.get(name)

@@ -1,0 +1,109 @@
+"""`smrun check`: finds mistakes in a script without running it."""
+
+import argparse
+import gc
+import os
+from pathlib import Path
+
+from smrun.base.errors import JobError
+from smrun.base.records import Finding
+from smrun.base.secrets import remember
+from smrun.base.text import counted, listed, nearest
+from smrun.job.hyperparameters import decode, is_reserved
+from smrun.job.model import Resources
+from smrun.job.options import is_option, read_options
+from smrun.job.read import _distribution
+from smrun.launch.accelerate_config import find_config, named_config
+from smrun.launch.choose import Situation, choose
+from smrun.machine.instances import lookup
+from smrun.machine.model import Stack
+from smrun.machine.stack import find_python, read_stack
+from smrun.report.terminal import print_json, print_records
+from smrun.script.findings import Setting, find_mistakes
+from smrun.script.read import read_script
+
+
+def _entry_point(script: Path, source_dir: Path | None) -> tuple[Path, str]:
+    if source_dir and not os.path.isfile(script) and os.path.isfile(source_dir / script):
+        script = source_dir / script
+    if not os.path.isfile(script):
+        close = nearest(script.name, (path.name for path in script.parent.glob("*.py")))
+        fix = f"Did you mean {listed(close)}?" if close else "Name the entry point, such as train.py."
+        raise JobError(f"{script} is not a file.", fix)
+    script = Path(os.path.abspath(script))
+    code_dir = Path(os.path.abspath(source_dir or script.parent))
+    if not script.is_relative_to(code_dir):
+        raise JobError(f"{script} is not inside --source-dir {code_dir}.", "Name the folder that holds it.")
+    return code_dir, str(script.relative_to(code_dir))
+
+
+def _stack(python: str | None) -> Stack | None:
+    """An interpreter without torch is smrun's own, and says nothing of what the job will have."""
+    stack = read_stack(find_python(python), os.environ)
+    return stack if python or "torch" in stack.packages else None
+
+
+def _setting(args: argparse.Namespace) -> tuple[Setting, str]:
+    """The job that the flags describe, and why it would get its launcher."""
+    code_dir, program = _entry_point(args.script, args.source_dir)
+    given = {name: decode(value) for name, value in args.hyperparameter}
+    remember({**os.environ, **given})
+    options = read_options(given, os.environ)
+    own = {name: value for name, value in given.items() if not (is_option(name) or is_reserved(name))}
+    instance, named = lookup(args.instance_type), options.accelerate_config
+    situation = Situation(
+        script=read_script(code_dir, program, own or None),
+        hosts=args.hosts,
+        gpus=instance.gpus if instance else 0,
+        options=options,
+        distribution=_distribution(given, {}, Resources("algo-1", ("algo-1",))),
+        accelerate_config=named_config(code_dir, program, named) if named else find_config(code_dir, program),
+    )
+    choice = choose(situation)
+    ranks = situation.ranks if instance or situation.asked_ranks else None
+    channels = {f"SM_CHANNEL_{name.upper()}": os.path.abspath(folder) for name, folder in args.channel}
+    setting = Setting(
+        code_dir=code_dir,
+        program=program,
+        stack=_stack(options.python),
+        hosts=args.hosts,
+        ranks_per_host=1 if choice.launcher == "python" else ranks,
+        launcher=choice.launcher,
+        instance_type=args.instance_type,
+        hyperparameters=own or None,
+        channels=tuple(name for name, _ in args.channel) or None,
+        environ={**os.environ, **channels},
+        accelerate_config=situation.accelerate_config,
+        requirements=None if options.requirements == "off" else "requirements.txt",
+    )
+    return setting, choice.reason
+
+
+def _unknown_instance(setting: Setting) -> list[Finding]:
+    if setting.instance_type is None or lookup(setting.instance_type):
+        return []
+    message = f"The instance type {setting.instance_type!r} is not known, so its GPUs were not considered"
+    return [Finding("not-checked", "skip", setting.program, 1, message, "Name one such as ml.g5.12xlarge")]
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.image:
+        from smrun.commands.in_image import delegate
+
+        return delegate(args)
+    # Syntax trees are many objects and no cycles, and looking for cycles in them is a third of the run.
+    gc.disable()
+    try:
+        setting, reason = _setting(args)
+        findings = _unknown_instance(setting) + find_mistakes(setting)
+    finally:
+        gc.enable()
+    failures = sum(finding.status == "fail" for finding in findings)
+    if args.json:
+        print_json({"findings": findings}, masked=True)
+    else:
+        print_records(findings)
+        warnings = sum(finding.status == "warn" for finding in findings)
+        print(f"{counted(failures, 'failure')}, {counted(warnings, 'warning')}.", end=" ")
+        print(f"Judged as started by {setting.launcher}: {reason}.")
+    return 1 if failures else 0

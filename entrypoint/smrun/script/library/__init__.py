@@ -1,0 +1,1 @@
+"""What the installed libraries define, read from their source and never imported."""

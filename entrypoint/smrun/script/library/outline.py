@@ -1,0 +1,208 @@
+"""The outline of one module: its names, its classes' members and its functions' parameters."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct, field
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# Ways to make names that no statement shows.
+_MAKES_NAMES = re.compile(
+    rb"""globals\(\)(?!\[["']__file__)|(?:locals|vars)\(\)(?:\[|\.update)|\bexec\(|_convert_\("""
+    rb"""|sys\.modules(?:\[|\.get\()__name__|def __getattr__\((?!\s*(?:self|cls))|\n__getattr__\b"""
+)
+_LAZY = re.compile(rb"_LazyModule\(|attach\(")
+_MAKES_ATTRIBUTES = re.compile(
+    rb"setattr(?:__)?\((?:self|cls), *[^\s\"']|__dict__(?:\.update|\[)|def __getattr"
+)
+# A module that lists this many names for type checkers lists all that it loads lazily.
+_DECLARES_ALL = 10
+
+
+class Alias(Struct, frozen=True):
+    """Another name for `name` in `module`, or for the module itself. Leading dots are as in an import."""
+
+    module: str
+    name: str = ""
+
+
+class Opaque(Struct, frozen=True):
+    """It exists, and nothing more is known."""
+
+
+class Decorator(Struct, frozen=True):
+    name: str
+    source: str
+
+
+class Function(Struct, frozen=True):
+    parameters: tuple[str, ...]
+    decorators: tuple[Decorator, ...]
+    # It has `**kwargs`; and all that it does with them is to pass them to its base's method.
+    open: bool
+    passes_on: bool
+
+
+class Field(Struct, frozen=True):
+    annotation: str
+    # The source of its default, or of its `field(...)`; empty without one.
+    default: str
+
+
+class Class(Struct, frozen=True):
+    bases: tuple[str, ...]
+    decorators: tuple[Decorator, ...]
+    members: dict[str, Function | Opaque]
+    fields: dict[str, Field]
+    metaclass: str
+    # Its objects may have attributes that its source does not name.
+    dynamic: bool
+
+
+Definition = Alias | Opaque | Function | Class
+
+
+class Outline(Struct):
+    names: dict[str, Definition] = field(default_factory=dict)
+    stars: list[str] = field(default_factory=list)
+    # It may have names that its source does not mention.
+    dynamic: bool = False
+
+
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Call):
+        return _dotted(node.func)
+    if isinstance(node, ast.Subscript):
+        return _dotted(node.value)
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else "?"
+
+
+def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """With those inside conditions, loops and `try`, but not those inside definitions."""
+    for node in block:
+        yield node
+        if not isinstance(node, (*_DEFINITIONS, ast.ClassDef)):
+            for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                for name in ("body", "orelse", "finalbody"):
+                    yield from _statements(getattr(part, name, []))
+
+
+def _assigned(node: ast.stmt) -> Iterator[str]:
+    targets = [*getattr(node, "targets", ()), getattr(node, "target", None), getattr(node, "name", None)]
+    targets += [item.optional_vars for item in getattr(node, "items", ())]
+    for target in targets:
+        if isinstance(target, ast.AST):
+            for part in ast.walk(target):
+                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                    yield part.id
+
+
+def _decorators(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> tuple[Decorator, ...]:
+    return tuple(
+        Decorator(_dotted(one), ast.unparse(one) if isinstance(one, ast.Call) else "")
+        for one in node.decorator_list
+    )
+
+
+def _passes_on(node: ast.FunctionDef | ast.AsyncFunctionDef, rest: str) -> bool:
+    parts = list(ast.walk(node))
+    uses = [part for part in parts if isinstance(part, ast.Name) and part.id == rest]
+    return len(uses) == 1 and any(
+        isinstance(part, ast.Call)
+        and _dotted(part.func) == "super.__init__"
+        and any(keyword.arg is None and keyword.value is uses[0] for keyword in part.keywords)
+        for part in parts
+    )
+
+
+def _function(node: ast.FunctionDef | ast.AsyncFunctionDef) -> Function:
+    names, rest = tuple(one.arg for one in (*node.args.args, *node.args.kwonlyargs)), node.args.kwarg
+    passes_on = rest is not None and node.name == "__init__" and _passes_on(node, rest.arg)
+    return Function(names, _decorators(node), rest is not None, passes_on)
+
+
+def _is_overload(node: ast.stmt) -> bool:
+    return any(_dotted(one).endswith("overload") for one in getattr(node, "decorator_list", ()))
+
+
+def _field(node: ast.AnnAssign) -> Field:
+    value = node.value
+    if isinstance(value, ast.Call):
+        # The help texts are most of a library's dataclass, and say nothing to us.
+        for part in ast.walk(value):
+            if isinstance(part, ast.Constant) and isinstance(part.value, str) and len(part.value) > 20:
+                part.value = ""
+    return Field(ast.unparse(node.annotation).strip("'"), ast.unparse(value) if value else "")
+
+
+def _class(node: ast.ClassDef, lines: list[bytes]) -> Class:
+    members: dict[str, Function | Opaque] = {}
+    fields = {}
+    for part in _statements(node.body):
+        if isinstance(part, _DEFINITIONS):
+            if not _is_overload(part):
+                members[part.name] = Opaque() if part.name in members else _function(part)
+        elif isinstance(part, ast.ClassDef):
+            members[part.name] = Opaque()
+        elif isinstance(part, ast.Import | ast.ImportFrom):
+            members |= {alias.asname or alias.name: Opaque() for alias in part.names}
+        members |= dict.fromkeys(_assigned(part), Opaque())
+        if node.decorator_list and isinstance(part, ast.AnnAssign) and isinstance(part.target, ast.Name):
+            fields[part.target.id] = _field(part)
+    metaclass = next((_dotted(one.value) for one in node.keywords if one.arg == "metaclass"), "")
+    dynamic = bool(_MAKES_ATTRIBUTES.search(b"\n".join(lines[node.lineno - 1 : node.end_lineno])))
+    return Class(tuple(map(_dotted, node.bases)), _decorators(node), members, fields, metaclass, dynamic)
+
+
+def _definitions(node: ast.stmt, lines: list[bytes]) -> Iterator[tuple[str, Definition]]:
+    if isinstance(node, _DEFINITIONS):
+        if not _is_overload(node):
+            yield node.name, _function(node)
+    elif isinstance(node, ast.ClassDef):
+        yield node.name, _class(node, lines)
+    elif isinstance(node, ast.Import):
+        for alias in node.names:
+            top = alias.name.partition(".")[0]
+            yield alias.asname or top, Alias(alias.name if alias.asname else top)
+    elif isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            yield alias.asname or alias.name, Alias("." * node.level + (node.module or ""), alias.name)
+    else:
+        yield from ((name, Opaque()) for name in _assigned(node))
+
+
+def _declared(tree: ast.Module) -> int:
+    blocks = (
+        node for node in tree.body if isinstance(node, ast.If) and "TYPE_CHECKING" in _dotted(node.test)
+    )
+    imports = (part for node in blocks for part in _statements(node.body) if isinstance(part, ast.ImportFrom))
+    return sum(_DECLARES_ALL if part.names[0].name == "*" else len(part.names) for part in imports)
+
+
+def _makes_names(source: bytes) -> bool:
+    # Looking for each word first is many times quicker than the pattern alone.
+    words = (b"globals()", b"locals()", b"vars()", b"exec(", b"_convert_(", b"sys.modules", b"__getattr__")
+    return any(word in source for word in words) and bool(_MAKES_NAMES.search(source))
+
+
+def outline(source: bytes) -> Outline:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return Outline(dynamic=True)
+    result, lines = Outline(), source.splitlines()
+    for node in _statements(tree.body):
+        for name, definition in _definitions(node, lines):
+            if isinstance(definition, Alias) and name == "*":
+                result.stars.append(definition.module)
+            else:
+                # Of two definitions, either may be the one that holds.
+                result.names[name] = (
+                    definition if result.names.get(name, definition) == definition else Opaque()
+                )
+    declared = _LAZY.search(source) and _declared(tree) >= _DECLARES_ALL
+    result.dynamic = not declared and _makes_names(source)
+    return result

@@ -1,0 +1,208 @@
+"""What a path such as `transformers.Trainer().train` leads to, and which keywords that takes."""
+
+import builtins
+import re
+import sys
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from smrun.script.library.modules import Defined, Found, Module, Modules
+from smrun.script.library.outline import Alias, Class, Decorator, Field, Function, Opaque
+
+_EMPTY_BASES = {"object", "ABC", "Generic", "Protocol"}
+_PROPERTY = re.compile(r"property|\.(setter|getter)$")
+
+
+class Missing(Struct, frozen=True):
+    # As the script reaches it, such as `transformers.Trainer`.
+    owner: str
+    name: str
+    others: tuple[str, ...]
+
+
+class Keywords(Struct, frozen=True):
+    names: tuple[str, ...]
+    # What its decorators may take besides.
+    tolerated: frozenset[str]
+
+    def accepts(self, name: str) -> bool:
+        return name in self.names or name in self.tolerated
+
+
+class Lineage(Struct, frozen=True):
+    classes: list[tuple[Class, Module]]
+    # False when a base could not be read.
+    whole: bool
+
+
+class Library:
+    def __init__(self, modules: Modules) -> None:
+        self.modules = modules
+
+    def _named(self, module: Module, dotted: str) -> Found | None:
+        found: Found | None = module
+        for name in dotted.split("."):
+            found = self.modules.member(found, name) if isinstance(found, Module) else Opaque()
+        return found
+
+    def lineage(self, start: Defined, depth: int = 0) -> Lineage:
+        assert isinstance(start.what, Class)
+        classes, whole = [(start.what, start.module)], True
+        for name in start.what.bases:
+            if name.rpartition(".")[2] not in _EMPTY_BASES:
+                base = self._named(start.module, name)
+                if (
+                    isinstance(base, Defined)
+                    and isinstance(base.what, Class)
+                    and base != start
+                    and depth < 16
+                ):
+                    above = self.lineage(base, depth + 1)
+                    # A shared base comes after all that derive from it, as in Python's own order.
+                    classes = [one for one in classes if one not in above.classes] + above.classes
+                    whole &= above.whole
+                else:
+                    whole = False
+        return Lineage(classes, whole)
+
+    def _is_plain(self, lineage: Lineage) -> bool:
+        """Calling the class makes an object of it, by its own `__init__`."""
+        return not any(
+            {"__new__", "__init_subclass__"} & cls.members.keys()
+            or cls.metaclass not in ("", "ABCMeta", "abc.ABCMeta")
+            for cls, _ in lineage.classes
+        )
+
+    def _attribute(self, owner: Defined, name: str) -> Found | None:
+        lineage = self.lineage(owner)
+        for cls, module in lineage.classes:
+            if member := cls.members.get(name):
+                is_method = isinstance(member, Function) and not any(
+                    _PROPERTY.search(one.name) for one in member.decorators
+                )
+                # A base that could not be read may come first.
+                sure = is_method and (lineage.whole or cls is owner.what)
+                return Defined(member, name, module) if sure and isinstance(member, Function) else Opaque()
+        unusual = any(
+            cls.dynamic or any(not one.name.endswith("dataclass") for one in cls.decorators)
+            for cls, _ in lineage.classes
+        )
+        if unusual or not lineage.whole or not self._is_plain(lineage) or name.startswith("_"):
+            return Opaque()
+        # It is used on `self`, assigned or set somewhere; or the module hands the class to a function.
+        mention = rf"""(self|cls)\.{name}\b|\.{name} *=[^=]|setattr.*["']{name}["']|\n\w+\({owner.name}[,)]"""
+        sources = (self.modules.source(module) for module in {module for _, module in lineage.classes})
+        return Opaque() if any(re.search(mention.encode(), source) for source in sources) else None
+
+    def follow(self, path: str) -> Found | Missing:
+        first, *steps = re.findall(r"\(\)|[^.()]+", path)
+        found: Found | None = self.modules.top(first)
+        walked, made = first, False
+        for step in steps:
+            owner = found
+            if step.startswith("__") or not (step == "()" or step.isidentifier()):
+                return Opaque()
+            if isinstance(owner, Module) and step != "()":
+                found = self.modules.member(owner, step)
+            elif isinstance(owner, Defined) and isinstance(owner.what, Class):
+                if step != "()":
+                    found, made = self._attribute(owner, step), False
+                elif made or not self._is_plain(self.lineage(owner)):
+                    return Opaque()
+                else:
+                    made = True
+            else:
+                return Opaque()
+            if found is None:
+                assert owner
+                return Missing(walked.removesuffix("()"), step, self._others(owner))
+            walked += step if step == "()" else f".{step}"
+        return Opaque() if made or found is None else found
+
+    def _others(self, owner: Found) -> tuple[str, ...]:
+        if isinstance(owner, Module):
+            return tuple(self.modules.outline(owner).names)
+        classes = self.lineage(owner).classes if isinstance(owner, Defined) else []
+        return tuple(name for cls, _ in classes for name in cls.members)
+
+    def _decorator_keywords(self, decorators: tuple[Decorator, ...], module: Module) -> set[str] | None:
+        """A decorator can take a keyword of its own only if it spells it. None when one cannot be read."""
+        words: set[str] = set()
+        for decorator in decorators:
+            top = decorator.name.partition(".")[0]
+            origin = self.modules.outline(module).names.get(top)
+            if isinstance(origin, Alias) and origin.module in (*sys.stdlib_module_names, "typing_extensions"):
+                continue
+            if origin or not hasattr(builtins, top):
+                found = self._named(module, decorator.name)
+                if not isinstance(found, Defined):
+                    return None
+                source = self.modules.source(found.module).decode(errors="replace")
+                words.update(re.findall(r"""["'](\w+)["']""", source), re.findall(r"\w+", decorator.source))
+        return words
+
+    def _keywords(
+        self, names: Iterable[str], decorators: tuple[Decorator, ...], module: Module
+    ) -> Keywords | None:
+        more = self._decorator_keywords(decorators, module)
+        return None if more is None else Keywords(tuple(names), frozenset(more))
+
+    def _constructor(self, lineage: Lineage) -> Keywords | None:
+        found = Keywords((), frozenset())
+        for index, (cls, module) in enumerate(lineage.classes):
+            init = cls.members.get("__init__")
+            if init is None and not cls.decorators:
+                continue
+            if isinstance(init, Function) and (init.passes_on or not init.open):
+                own = self._keywords(init.parameters[1:], init.decorators + cls.decorators, module)
+            elif (
+                init is None
+                and lineage.whole
+                and all(one.name.endswith("dataclass") for one in cls.decorators)
+            ):
+                own = self._keywords(_fields(lineage.classes[index:]), cls.decorators, module)
+            else:
+                return None
+            if own is None or (
+                not lineage.whole and any(len(one.bases) > 1 for one, _ in lineage.classes[:index])
+            ):
+                return None
+            found = Keywords(found.names + own.names, found.tolerated | own.tolerated)
+            if not (isinstance(init, Function) and init.passes_on):
+                return found
+        return None
+
+    def keywords(self, path: str) -> Keywords | None:
+        """None when it may take any."""
+        found = self.follow(path)
+        if not isinstance(found, Defined):
+            return None
+        if isinstance(found.what, Class):
+            lineage = self.lineage(found)
+            return self._constructor(lineage) if self._is_plain(lineage) else None
+        return (
+            None
+            if found.what.open
+            else self._keywords(found.what.parameters, found.what.decorators, found.module)
+        )
+
+    def fields(self, path: str) -> dict[str, Field] | None:
+        """A dataclass's, with those that it inherits."""
+        found = self.follow(path)
+        if isinstance(found, Defined) and isinstance(found.what, Class):
+            lineage = self.lineage(found)
+            return _fields(lineage.classes) if lineage.whole else None
+        return None
+
+    def mentions(self, path: str, word: str) -> bool | None:
+        """Whether the file that defines `path` has the word in quotes; None when there is no such file."""
+        found = self.follow(path)
+        return (
+            f'"{word}"'.encode() in self.modules.source(found.module) if isinstance(found, Defined) else None
+        )
+
+
+def _fields(classes: list[tuple[Class, Module]]) -> dict[str, Field]:
+    fields = {name: one for cls, _ in reversed(classes) for name, one in cls.fields.items()}
+    return {name: one for name, one in fields.items() if "ClassVar" not in one.annotation}

@@ -1,0 +1,113 @@
+"""Names, methods and keywords that the installed libraries do not have."""
+
+from collections.abc import Iterable
+
+from smrun.base.text import listed, nearest
+from smrun.script import usage
+from smrun.script.library.renamed import replacement
+from smrun.script.library.signatures import Missing
+from smrun.script.model import Place
+from smrun.script.rules.case import Case, Mistake, Mistakes, severity
+from smrun.script.walk.values import constant
+
+# `from_pretrained` takes any keyword, and hands those that it does not know to a constructor that takes none.
+_LOADING_KEYWORDS = ("load_in_8bit", "load_in_4bit", "use_flash_attention_2")
+
+
+def version_of(case: Case, path: str) -> str:
+    top = path.partition(".")[0]
+    packages = case.setting.stack.packages if case.setting.stack else {}
+    return next((f"{name} {one.version}" for name, one in packages.items() if top in one.modules), top)
+
+
+def advice(path: str, name: str, others: Iterable[str], otherwise: str) -> str:
+    close = nearest(name, (other for other in others if not other.startswith("_")), 1)
+    return replacement(path, name) or (f"Did you mean {close[0]}?" if close else otherwise)
+
+
+def _pin_or(action: str) -> str:
+    return f"{action}, or pin the version that the script was written for in requirements.txt"
+
+
+def _unjudged(case: Case) -> Mistakes:
+    """Says which of the script's libraries the job will have at another version."""
+    provided = case.provided
+    used = {one.module.partition(".")[0] for one in case.trace.imports}
+    if provided and (changing := sorted(provided.changing & used)):
+        pins = listed(place.what for place in provided.moved)
+        message = (
+            f"The names and keywords of {listed(changing)} were not checked, since the job installs {pins}"
+        )
+        yield Mistake(provided.moved[0], message, "Check with a stack that has those versions", "skip")
+
+
+def missing_name(case: Case) -> Mistakes:
+    library, trace = case.library, case.trace
+    if library is None:
+        return
+    yield from _unjudged(case)
+    reported: set[tuple[str, str]] = set()
+    for one in trace.imports:
+        if not one.context.defended and (package := library.modules.lacks_module(one.module)):
+            name = one.module.removeprefix(f"{package.name}.").partition(".")[0]
+            reported.add((package.name, name))
+            fix = replacement(one.module, name) or _pin_or("Import it from where it is now")
+            message = f"{version_of(case, one.module)} has no module {package.name}.{name}"
+            yield Mistake(one.place, message, fix, severity(one.context))
+    defended = {
+        use.path for use in trace.uses if use.context.defended and not use.context.guards & {"version"}
+    }
+    uses = [use for use in trace.uses if not use.context.defended and use.path not in defended]
+    found = {path: library.follow(path) for path in {use.path: None for use in uses}}
+    for use in sorted(uses, key=lambda use: use.context.reach):
+        missing = found[use.path]
+        if not isinstance(missing, Missing) or missing.name in trace.assigned or missing.name in trace.probed:
+            continue
+        if (missing.owner, missing.name) not in reported and not ("?" in trace.assigned and "()" in use.path):
+            reported.add((missing.owner, missing.name))
+            fix = advice(use.path, missing.name, missing.others, _pin_or("Use what replaced it"))
+            message = f"{missing.owner} has no {missing.name} in {version_of(case, use.path)}"
+            yield Mistake(use.place, message, fix, severity(use.context))
+    for call, _, entry in case.settings(usage.TRAINING_ARGUMENTS, "optim"):
+        name = constant(entry.value)
+        if isinstance(name, str) and library.mentions("transformers.TrainingArguments", name) is False:
+            fix = replacement(call.path, name) or "Choose one of transformers.training_args.OptimizerNames"
+            message = f"{version_of(case, 'transformers')} has no optimizer {name!r}"
+            yield Mistake(entry.place, message, fix, severity(call.context, entry.context))
+
+
+def no_keyword(
+    case: Case, path: str, name: str, others: Iterable[str], place: Place
+) -> tuple[Place, str, str]:
+    callee = path.rpartition(".")[2]
+    message = f"{callee} takes no argument {name} in {version_of(case, path)}"
+    return place, message, advice(path, name, others, _pin_or("Remove it"))
+
+
+def unknown_keyword(case: Case) -> Mistakes:
+    library = case.library
+    if library is None:
+        return
+    for path, calls in case.trace.calls.items():
+        given = [
+            (call, name, entry)
+            for call in calls
+            for name, entry in call.arguments.keywords.items()
+            if not (call.parsed or call.context.defended or entry.context.defended)
+        ]
+        if not given or path.rpartition(".")[2] in case.trace.assigned:
+            continue
+        keywords = library.keywords(path)
+        loads_model = usage.loads_model(path) and path.startswith("transformers.")
+        for call, name, entry in given:
+            if keywords and not keywords.accepts(name):
+                others = keywords.names
+            elif loads_model and name in _LOADING_KEYWORDS:
+                others = ()
+                if library.mentions("transformers.PreTrainedModel", name) is not False:
+                    continue
+            else:
+                continue
+            yield Mistake(
+                *no_keyword(case, path, name, others, entry.place), severity(call.context, entry.context)
+            )

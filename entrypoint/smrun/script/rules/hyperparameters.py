@@ -1,0 +1,134 @@
+"""Hyperparameters and settings files, against what the script's parser takes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from smrun.base.text import clip, listed
+from smrun.job.hyperparameters import as_argument, flag
+from smrun.script.command_line import Known, command_line_parses, fitted, known_options, problem
+from smrun.script.library.renamed import replacement
+from smrun.script.rules.api import advice
+from smrun.script.rules.case import Case, Mistake, Mistakes, severity
+from smrun.script.walk import options
+from smrun.script.walk.parsers import library_classes
+from smrun.script.walk.trace import Parse
+from smrun.script.walk.values import Reach, constant, path_of
+
+
+def _parsers(case: Case) -> Iterator[tuple[Parse, Known, Mapping[str, Any]]]:
+    given = case.setting.hyperparameters
+    if given is not None:
+        for parse in command_line_parses(case.trace):
+            yield parse, known_options(parse, case.library), given
+
+
+def _advice(parse: Parse, key: str, others: list[str]) -> str:
+    paths = [path_of(base) for cls in parse.parser.dataclasses for base in library_classes(cls)]
+    path = next((path for path in paths if replacement(path, key)), "")
+    return advice(path, key, others, "Remove it, or add it to the parser")
+
+
+def unknown_hyperparameter(case: Case) -> Mistakes:
+    parsers = list(_parsers(case))
+    for parse, known, given in parsers:
+        names = [one.lstrip("-") for option in known.options for one in option.flags]
+        for key in given if known.whole else ():
+            matches = known.matching(key)
+            if len(matches) > 1:
+                message = f"The hyperparameter {key} could mean {listed(one.flags[-1] for one in matches)}"
+                yield Mistake(parse.place, message, "Spell it out", severity(parse.context))
+            elif matches or key in ("h", "help"):
+                continue
+            elif parse.strict:
+                message = (
+                    f"The script's parser does not know the hyperparameter {key}, and stops at {flag(key)}"
+                )
+                fix = f"Declare it as -{key}" if key in names else _advice(parse, key, names)
+                yield Mistake(parse.place, message, fix, severity(parse.context))
+            elif twin := next(
+                (name for name in names if name.replace("-", "_") == key.replace("-", "_")), None
+            ):
+                if twin != key and not any(other.matching(key) for _, other, _ in parsers):
+                    message = f"The script's parser ignores the hyperparameter {key}, which it spells {twin}"
+                    yield Mistake(parse.place, message, f"Rename the hyperparameter to {twin}")
+
+
+def unknown_setting(case: Case) -> Mistakes:
+    for parse in case.trace.parses:
+        if not parse.file or parse.context.reach == Reach.OFF or parse.context.defended:
+            continue
+        known = known_options(parse, case.library)
+        names = [option.dest for option in known.options]
+        for key, entry in parse.file.items() if known.whole else ():
+            if key in names or (key == "env" and parse.command_line):
+                continue
+            message = (
+                f"None of the dataclasses parsed at {parse.place.file}:{parse.place.line} has a field {key}"
+            )
+            fix = _advice(parse, key, names)
+            if parse.strict:
+                yield Mistake(entry.place, message, fix, severity(parse.context))
+            elif any(replacement(path_of(cls), key) for cls in parse.parser.dataclasses):
+                yield Mistake(entry.place, f"{message}, so it is ignored", fix)
+
+
+def missing_hyperparameter(case: Case) -> Mistakes:
+    given = case.setting.hyperparameters
+    if given is None:
+        return
+    for parse, known, _ in _parsers(case):
+        supplied = {one.dest for key in given for one in known.matching(key)} | (parse.file or {}).keys()
+        for option in known.options if parse.file is not None and not parse.parser.open else ():
+            unsure = not known.whole and any(option.flags[-1].startswith(flag(key)) for key in given)
+            if option.required and option.dest not in supplied and not unsure:
+                name = option.flags[0 if parse.parser.dataclasses else -1]
+                message = f"The script's parser requires {name}, and the job has no such hyperparameter"
+                yield Mistake(
+                    option.place,
+                    message,
+                    f"Add the hyperparameter {name.lstrip('-')}",
+                    severity(parse.context),
+                )
+    variables = {f"SM_HP_{key.upper().replace('-', '_')}" for key in given} | {
+        f"SM_HP_{key.upper()}" for key in given
+    }
+    variables |= {*case.trace.exports, *case.setting.environ}
+    for need in case.trace.needs:
+        if need.path.startswith("SM_HP_") and need.path not in variables and need.context.expected:
+            name = need.path.removeprefix("SM_HP_").lower()
+            message = f"The script reads {need.path}, and the job has no hyperparameter {name}"
+            yield Mistake(need.place, message, f"Add the hyperparameter {name}", severity(need.context))
+
+
+def _misread(parse: Parse, known: Known, key: str, value: Any) -> Mistakes:
+    option, text = known.matching(key)[0], as_argument(value)
+    given = f"The hyperparameter {key} is {clip(text, 60)!r}"
+    if option.action in options.SWITCHES:
+        on = options.switch_is_on(value)
+        if on is False and not parse.strict:
+            message = (
+                f"{given}, but the parser takes {flag(key)} as a switch and ignores the value, so it is on"
+            )
+            yield Mistake(option.place, message, "Leave the hyperparameter out")
+        elif on is None and parse.strict and not known.has_positionals:
+            message = f"{given}, but {flag(key)} is a switch"
+            yield Mistake(option.place, message, "Set it to True or False", severity(parse.context))
+    elif option.type == "builtins.bool" and options.as_bool(value) is False:
+        message = f"{given}, but type=bool reads any text that is not empty as True"
+        yield Mistake(option.place, message, 'Use type=lambda text: text.lower() == "true"')
+    elif option.action == "store" and (expected := problem(option, text)):
+        message = f"{given}, but the script's parser takes {expected}"
+        yield Mistake(option.place, message, f"Set it to {expected}", severity(parse.context))
+
+
+def hyperparameter_value(case: Case) -> Mistakes:
+    for parse, known, given in _parsers(case):
+        for key, value in given.items():
+            if len(known.matching(key)) == 1 and fitted(case.trace, parse, known, key, value) is None:
+                yield from _misread(parse, known, key, value)
+    for parse in command_line_parses(case.trace) if case.setting.hyperparameters is None else ():
+        for option in parse.parser.options:
+            # Without the hyperparameters, only an option that is on by default is sure to be a trap.
+            if option.type == "builtins.bool" and constant(option.default) is True:
+                message = f"type=bool reads any text that is not empty as True, so {option.flags[-1]} False leaves it on"
+                yield Mistake(option.place, message, 'Use type=lambda text: text.lower() == "true"')

@@ -1,0 +1,133 @@
+"""Code that works in one process, or on one host, and goes wrong with more."""
+
+import re
+from collections import defaultdict
+
+from smrun.base.records import Status
+from smrun.script import usage
+from smrun.script.rules.case import Case, Mistake, Mistakes, severity
+from smrun.script.usage import DISTRIBUTED, IN, LIGHTNING, TRAINER
+from smrun.script.walk.values import Call, Const, Context, Reach, constant
+
+_LOCAL_RANK = 'int(os.environ["LOCAL_RANK"])'
+_COLLECTIVES = (
+    rf"{DISTRIBUTED}(?:barrier|monitored_barrier|all_reduce|all_gather\w*|all_to_all\w*|broadcast\w*|gather\w*"
+    r"|reduce|reduce_scatter\w*|scatter\w*|new_group)"
+    rf"|{usage.ACCELERATOR}\(\)\.(?:wait_for_everyone|gather\w*|reduce|pad_across_processes)"
+    rf"|accelerate\.utils{IN}(?:wait_for_everyone|gather\w*|broadcast\w*|reduce)"
+    rf"|{TRAINER}\(\)\.(?:train|evaluate|predict)"
+    rf"|{LIGHTNING}\w+\(\)\.(?:\w+\.)*(?:barrier|all_gather|all_reduce|broadcast|save_checkpoint)"
+    rf"|{LIGHTNING}LightningModule\(\)\.log(?:_dict)?"
+    r"|mpi4py\.MPI\.COMM_WORLD\.(?:[Bb]arrier|[Bb]cast|[Aa]ll(?:reduce|gather)|[Gg]ather|[Ss]catter|[Rr]educe)"
+)
+# With FSDP these gather the weights from all ranks.
+_SHARDED_COLLECTIVES = rf"{TRAINER}\(\)\.save_model|{usage.ACCELERATOR}\(\)\.(?:save_state|get_state_dict)"
+
+
+def _wants_ranks(case: Case) -> bool:
+    """Whatever starts it, the script is written for several ranks."""
+    trace = case.trace
+    groups = (call for call in trace.calls_to(usage.FORMS_GROUP) if call.context.expected)
+    return bool(case.script.first("lightning", "smddp") or usage.fsdp_in_script(trace) or any(groups))
+
+
+def _sharing_a_host(case: Case, context: Context) -> Status | None:
+    """How sure it is that several ranks on one host run this code; None when they do not."""
+    setting = case.setting
+    if case.launched:
+        ranks = setting.ranks_per_host
+    elif case.script.first("starts_workers", "ranks_from_hosts"):
+        ranks = case.gpus if context.spawned else 1
+    elif _wants_ranks(case):
+        ranks = case.gpus
+    else:
+        return None
+    if ranks is None:
+        return None if not case.launched and setting.instance_type else "warn"
+    return severity(context) if ranks > 1 else None
+
+
+def _one_gpu_each(case: Case) -> bool:
+    """The script hides the other GPUs from each rank, so that all may say `cuda:0`."""
+    visible = case.trace.exports.get("CUDA_VISIBLE_DEVICES")
+    return visible is not None and not isinstance(visible.value, Const)
+
+
+def device_map(case: Case) -> Mistakes:
+    for call, value in usage.spread_models(case.trace):
+        if (status := _sharing_a_host(case, call.context)) and not _one_gpu_each(case):
+            yield Mistake(
+                call.place_of("device_map"),
+                f'With device_map="{value}", each of a host\'s ranks spreads its own copy of the model over all '
+                "the GPUs, and such a model cannot be trained by several ranks",
+                f'Remove it, or pass device_map={{"": {_LOCAL_RANK}}}',
+                status,
+            )
+
+
+def fixed_gpu(case: Case) -> Mistakes:
+    fix = f"Use the GPU {_LOCAL_RANK}"
+    if place := usage.pinned_gpu(case.trace):
+        if case.launched and (status := _sharing_a_host(case, Context())):
+            yield Mistake(
+                place, f"{place.what} leaves all of a host's ranks the same GPU", "Remove it", status
+            )
+    elif not _one_gpu_each(case):
+        fixed = [choice for choice in usage.gpu_choices(case.trace) if choice.kind == "fixed"]
+        for choice in sorted(fixed, key=lambda choice: choice.context.reach):
+            if status := _sharing_a_host(case, choice.context):
+                status = "warn" if usage.follows_local_rank(case.trace) else status
+                yield Mistake(
+                    choice.place,
+                    "All of a host's ranks use this one GPU, named by a fixed index",
+                    fix,
+                    status,
+                )
+                return
+
+
+def global_rank_device(case: Case) -> Mistakes:
+    for choice in usage.gpu_choices(case.trace) if case.setting.hosts > 1 else ():
+        if choice.kind == "rank" and not choice.context.defended:
+            yield Mistake(
+                choice.place,
+                "The global rank is used as a GPU index, and from the second host on there is no such GPU",
+                f"Use the local rank, {_LOCAL_RANK}",
+                severity(choice.context),
+            )
+
+
+def _kind(call: Call) -> str:
+    return re.sub("wait_for_everyone|monitored_barrier", "barrier", call.path.rpartition(".")[2]).lower()
+
+
+def _waits_for_all(call: Call) -> bool:
+    if _kind(call) in ("log", "log_dict"):
+        return constant(call.get("sync_dist")) is True and not call.get("rank_zero_only")
+    # A group of its own may hold just the ranks that get here.
+    return not call.get("group") and not call.get("use_local_synchronization") and not call.arguments.open
+
+
+def lone_collective(case: Case) -> Mistakes:
+    setting, trace = case.setting, case.trace
+    ranks = setting.ranks_per_host if case.launched else case.gpus
+    if setting.hosts == 1 and (ranks in (0, 1) or not (case.launched or _wants_ranks(case))):
+        return
+    sharded = usage.fsdp_in_script(trace) or (case.configured("distributed_type") or [""])[0] == "fsdp"
+    by_kind = defaultdict(list)
+    for call in trace.calls_to(f"{_COLLECTIVES}|{_SHARDED_COLLECTIVES}" if sharded else _COLLECTIVES):
+        if call.context.ranks and _waits_for_all(call):
+            by_kind[_kind(call)].append(call)
+    for kind, calls in by_kind.items():
+        # The other ranks may meet it in a branch of their own, as when rank 0 goes first.
+        sides = {call.context.ranks for call in calls}
+        if sides in ({"first"}, {"others"}):
+            who = "only rank 0 gets" if sides == {"first"} else "rank 0 does not get"
+            for call in calls:
+                if call.context.reach < Reach.OFF and not call.context.defended:
+                    yield Mistake(
+                        call.place,
+                        f"{call.place.what or kind} is a collective, which waits for every rank, but {who} here: "
+                        "the job would hang",
+                        "Call it on all ranks, outside the test of the rank",
+                    )
