@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from smrun.checks.probing import Outcome, Probe
-from smrun.checks.suite import EVERYTHING, stack_checks
+from smrun.checks.suite import EVERYTHING, stack_checks, uses_torch
 from smrun.machine.stack import LOCK_NAME, read_stack
 from support import checks as make
 from support import nvml
@@ -194,3 +194,19 @@ def test_the_efa_plugin_and_its_libraries_must_load(run, efa_libraries, missing,
     check = by_name(checks)["efa-plugin"]
     assert check.status == (status if missing else "pass")
     assert not missing or f"({missing}: cannot open" in check.seen
+
+
+@pytest.mark.parametrize(
+    ("source", "with_torch", "without"),
+    [
+        (script("torch.nn"), True, True),
+        (script("torch", certain=False), True, False),
+        (script("transformers"), True, False),
+        (script("lightning"), True, False),
+        (script(kind="shell"), True, False),
+        (script(complete=False), True, False),
+        (script("pandas", "boto3"), False, False),
+    ],
+)
+def test_which_scripts_use_torch(real, source, with_torch, without):
+    assert (uses_torch(source, real), uses_torch(source, make.stack({}))) == (with_torch, without)

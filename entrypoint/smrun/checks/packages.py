@@ -85,6 +85,19 @@ def with_dependencies(names: set[str], all_needs: list[Need]) -> set[str]:
     return found
 
 
+def uses_torch(script: Script, stack: Stack) -> bool:
+    """Code that cannot be read is taken to use the torch that is there: most such code is a wrapper."""
+    tops = [(entry.module.partition(".")[0], entry.certain) for entry in script.imports]
+    if ("torch", True) in tops:
+        return True
+    if "torch" not in stack.packages:
+        return False
+    if script.kind == "shell" or not script.complete or script.first("starts_workers"):
+        return True
+    named = imported(stack, script)
+    return "transformers" in named or "torch" in with_dependencies(named, list(needs(stack)))
+
+
 def public(version: str) -> str:
     """Without the local part: 2.14.1+cu130 is the release 2.14.1."""
     return version.partition("+")[0]

@@ -21,6 +21,7 @@ from smrun.checks import (
     versions,
 )
 from smrun.checks.packages import EVERYTHING as EVERYTHING
+from smrun.checks.packages import uses_torch as uses_torch
 from smrun.checks.probing import Prober
 from smrun.checks.rules import About, Rules
 from smrun.cluster.link import Cluster
