@@ -210,7 +210,7 @@ class _Worker(_End):
             rung = self.poll(*self.sockets, seconds=next_beat - time.monotonic())
             learnt, now = self.receive(), time.monotonic()
             if rung or learnt or now >= next_beat:
-                next_beat = now + (self.beat_s if self.beat(now) else 0.05)
+                next_beat = now + (self.beat_s if self.beat(now) and not cluster.own.done else 0.05)
             heard_at = self.leader.heard_at
             if heard_at is None:
                 self.note_absent([self.settings.leader], now)
@@ -220,6 +220,9 @@ class _Worker(_End):
                 self.sockets.append(self.dial())
                 self.dialled = now
             verdict = cluster.verdict or cluster.own.abort
+            # ZeroMQ may drop the last message of a leader that has left.
+            if cluster.own.done and self.leader.closed_at is not None:
+                break
             if not verdict:
                 if loss := losses.judge(
                     {self.settings.leader: self.leader}, now, self.started, self.settings

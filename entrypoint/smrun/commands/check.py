@@ -12,7 +12,7 @@ from smrun.base.text import counted, listed, nearest
 from smrun.job.hyperparameters import decode, is_reserved
 from smrun.job.model import Resources
 from smrun.job.options import is_option, read_options
-from smrun.job.read import _distribution
+from smrun.job.read import read_distribution
 from smrun.launch.accelerate_config import find_config, named_config
 from smrun.launch.choose import Situation, choose
 from smrun.machine.instances import lookup
@@ -56,7 +56,7 @@ def _setting(args: argparse.Namespace) -> tuple[Setting, str]:
         hosts=args.hosts,
         gpus=instance.gpus if instance else 0,
         options=options,
-        distribution=_distribution(given, {}, Resources("algo-1", ("algo-1",))),
+        distribution=read_distribution(given, {}, Resources("algo-1", ("algo-1",))),
         accelerate_config=named_config(code_dir, program, named) if named else find_config(code_dir, program),
     )
     choice = choose(situation)

@@ -12,12 +12,8 @@ from smrun.rehearsal.docker import mount, require_image
 
 def _run(image: str, options: Sequence[str], words: Sequence[str]) -> int:
     require_image(image)
-    passed = [
-        word
-        for name in os.environ
-        if name.startswith("SMRUN_") and name != "SMRUN_PYTHON"
-        for word in ("-e", name)
-    ]
+    names = [name for name in os.environ if name.startswith(("SMRUN_", "WANDB_")) and name != "SMRUN_PYTHON"]
+    passed = [f"--env={name}" for name in names]
     terminal = ["--tty"] if os.isatty(1) and "--json" not in words else []
     command = ["docker", "run", "--rm", "--network=none", "--entrypoint=smrun", *terminal, *passed, *options]
     return subprocess.run([*command, image, *words]).returncode
@@ -36,6 +32,8 @@ def delegate(args: argparse.Namespace) -> int:
         raise JobError(f"{args.script} is not a file.")
     words += [str(script), "--source-dir", str(source), "--hosts", str(args.hosts)]
     words += ["--instance-type", args.instance_type] if args.instance_type else []
-    words += [f"--channel={name}={folder}" for name, folder in args.channel]
+    channels = {name: Path(folder).absolute() for name, folder in args.channel}
+    words += [f"--channel={name}={folder}" for name, folder in channels.items()]
     words += [f"--hyperparameter={name}={value}" for name, value in args.hyperparameter]
-    return _run(args.image, mount(source, source, readonly=True), words)
+    folders = [folder for folder in dict.fromkeys([source, *channels.values()]) if folder.is_dir()]
+    return _run(args.image, [word for each in folders for word in mount(each, each, readonly=True)], words)

@@ -20,8 +20,8 @@ from smrun.machine.stack import find_python, read_stack
 from smrun.report.terminal import print_json
 from smrun.source.entry_point import check_entry_point
 from smrun.source.stage import readable_source
+from smrun.steps.facts import script_of
 from smrun.steps.join import users_variables
-from smrun.steps.prepare import script_of
 
 _VALUE_SHOWN = 100
 

@@ -50,7 +50,7 @@ def _checks(machine: Machine, instance_type: str, base: Path, environ: Mapping[s
     warm = Warm(stack.python, env, job.paths.code)
     try:
         return [
-            *suite.host_checks(job, machine, environ),
+            *suite.host_checks(job, machine, environ, exact_type=True),
             *suite.stack_checks(job, machine, stack, suite.EVERYTHING, env, warm.probe, needs_torch=True),
             *suite.cluster_checks(
                 job,

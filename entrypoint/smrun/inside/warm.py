@@ -104,7 +104,7 @@ def main() -> None:
         import torch  # noqa: F401
     except BaseException:
         torch_error = traceback.format_exc()
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(ConnectionError):
         channel.sendall(b"{}\n")
     for line in channel.makefile("rb"):
         request = json.loads(line)

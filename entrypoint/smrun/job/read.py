@@ -96,7 +96,7 @@ def _groups(named: Any, resources: Resources) -> tuple[str, ...]:
     return tuple(dict.fromkeys(named))
 
 
-def _distribution(given: Mapping[str, Any], v3: Mapping[str, Any], resources: Resources) -> Distribution:
+def read_distribution(given: Mapping[str, Any], v3: Mapping[str, Any], resources: Resources) -> Distribution:
     def on(name: str) -> bool:
         return hp.is_on(given.get(f"sagemaker_{name}_enabled"))
 
@@ -167,7 +167,7 @@ def read_job(environ: Mapping[str, str], command: Sequence[str] = ()) -> Job:
         name=environ.get("TRAINING_JOB_NAME") or None,
         resources=resources,
         channels=_convert(raw_channels, dict[str, Channel], paths.config / "inputdataconfig.json"),
-        distribution=_distribution(given, _load(drivers / "distributed.json"), resources),
+        distribution=read_distribution(given, _load(drivers / "distributed.json"), resources),
         options=read_options(given, environ),
         hyperparameters={k: v for k, v in given.items() if not hp.is_reserved(k) and not is_option(k)},
         reserved={key: value for key, value in given.items() if key.startswith("sagemaker_")},

@@ -37,7 +37,7 @@ def _say_start(job: Job, setup: Setup) -> None:
 
 
 def run_attempt(
-    job: Job, setup: Setup, warm: Warm | None, cluster: Cluster, signals: Signals, journal: Journal
+    job: Job, setup: Setup, warm: Warm, cluster: Cluster, signals: Signals, journal: Journal
 ) -> Outcome:
     attempt = journal.report.restarts
     stopped_at: list[float] = []

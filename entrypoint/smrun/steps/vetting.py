@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from smrun.base import log
 from smrun.base.records import Check, Finding
+from smrun.checks.suite import ABOUT
 from smrun.diagnose.model import Diagnosis, Verdict
 from smrun.report.terminal import check_text, finding_text
 
@@ -62,7 +63,11 @@ def verdict(failed: Sequence[Check]) -> Verdict:
         for check in sorted(distinct, key=failed.index)
     ]
     fix = first.fix or "Set smrun_checks=warn to run the job all the same."
-    diagnosis = Diagnosis(cause="check-failed", error=" ".join(said[:20]), fix=fix)
+    diagnosis = Diagnosis(
+        cause=ABOUT[first.name].cause if first.name in ABOUT else "check-failed",
+        error=" ".join(said[:20]),
+        fix=fix,
+    )
     return Verdict(exit_code=1, diagnosis=diagnosis, host=first.host or None)
 
 

@@ -61,7 +61,7 @@ class Host:
         self._overdue: Failure | None = None
         start.write_files(setup.plan, self._env, setup.code_dir, setup.scratch)
 
-    def start(self, warm: Warm | None, ssh: Server | None) -> None:
+    def start(self, warm: Warm, ssh: Server | None) -> None:
         self._ssh = ssh
         if started := start.start(self._plan, self._env, self._setup.code_dir, self._setup.scratch, warm):
             self._entry, self._entry_output = started[0], [self._relay.add(started[1])]

@@ -38,7 +38,7 @@ def write_files(plan: Plan, env: Mapping[str, str], cwd: Path, scratch: Path) ->
 
 
 def start(
-    plan: Plan, env: Mapping[str, str], cwd: Path, scratch: Path, warm: Warm | None
+    plan: Plan, env: Mapping[str, str], cwd: Path, scratch: Path, warm: Warm
 ) -> tuple[subprocess.Popen[bytes], int] | None:
     """The process and the pipe of its output; None on a host whose ranks another host starts."""
     if not plan.start.command:
@@ -48,11 +48,6 @@ def start(
     elif plan.target.is_python:
         env = {**env, "SMRUN_DIRECT": "alone" if plan.launcher == "python" else "kept"}
     if plan.start.module:
-        if warm is None or not warm.alive:
-            cold = {
-                name: value for name, value in env.items() if name not in ("SMRUN_DIRECT", "SMRUN_SOCKET")
-            }
-            warm = Warm(plan.target.python, cold, cwd)
         return warm.launch(plan.start.module, plan.start.argv, env)
     reader, writer = os.pipe()
     try:

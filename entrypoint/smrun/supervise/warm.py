@@ -1,6 +1,7 @@
 """The supervisor's end of the warm process, `inside/warm.py`."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -19,81 +20,91 @@ _IMPORT_TIMEOUT_S = 600
 _REPLY_MARGIN_S = 30
 
 
-class Warm:
-    """Starts importing torch at once, and is ready by the time the first probe is due."""
-
+class _Process:
     def __init__(self, python: Path, env: Mapping[str, str], cwd: Path) -> None:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._noise = os.memfd_create("noise")
-        self._output, output = os.pipe()
-        self._imported = False
-        self._gone: Outcome | None = None
-        self._lock = threading.Lock()
+        self.output, output = os.pipe()
+        self.imported = False
         fds = (theirs.fileno(), output)
         with theirs:
-            self._process = spawn(
-                [str(python), str(_PROGRAM), *map(str, fds)], env, cwd, self._noise, keep=fds
-            )
+            self.popen = spawn([str(python), str(_PROGRAM), *map(str, fds)], env, cwd, self._noise, keep=fds)
         os.close(output)
 
-    def _reply(self, timeout: float) -> bytes:
+    def send(self, request: object) -> None:
+        self._socket.settimeout(_IMPORT_TIMEOUT_S)
+        # Unlike msgspec, json carries the surrogates that stand for undecodable bytes.
+        self._socket.sendall(json.dumps(request, default=msgspec.structs.asdict).encode() + b"\n")
+
+    def reply(self, timeout: float) -> bytes:
         self._socket.settimeout(timeout)
         if line := self._replies.readline():
             return line
         raise ConnectionResetError
 
-    def probe(self, probes: Sequence[Probe]) -> list[Outcome]:
-        with self._lock:
-            try:
-                if not self._gone and probes:
-                    if not self._imported:
-                        self._imported = bool(self._reply(_IMPORT_TIMEOUT_S))
-                    self._socket.sendall(msgspec.json.encode({"probes": probes}) + b"\n")
-                    reply = self._reply(max(probe.timeout for probe in probes) + _REPLY_MARGIN_S)
-                    return msgspec.json.decode(reply, type=list[Outcome])
-            except TimeoutError:
-                self._gone = Outcome(timed_out=True)
-            except OSError:
-                self._gone = self._death()
-            return [self._gone or Outcome() for _ in probes]
-
-    def _death(self) -> Outcome:
-        code = self._process.wait(_REPLY_MARGIN_S)
+    def death(self) -> Outcome:
+        code = self.popen.wait(_REPLY_MARGIN_S)
         output = os.pread(self._noise, 1 << 16, 0).decode(errors="replace")
         name = signal_name(-code) if code < 0 else None
         how = f"{output}\nThe interpreter {f'was killed by {name}' if name else f'exited with code {code}'}"
-        torch_error = "" if self._imported else f"{how} while importing torch".strip()
+        torch_error = "" if self.imported else f"{how} while importing torch".strip()
         return Outcome(error="" if name else how.strip(), signal=name, torch_error=torch_error, output=output)
 
-    @property
-    def alive(self) -> bool:
-        return not self._gone and self._process.poll() is None
+    def hang_up(self) -> None:
+        self._replies.close()
+        self._socket.close()
+        os.close(self._noise)
+
+
+class Warm:
+    """The process starts when it is first needed, or earlier with `start`, to import torch meanwhile."""
+
+    def __init__(self, python: Path, env: Mapping[str, str], cwd: Path) -> None:
+        self._arguments = (python, env, cwd)
+        self._process: _Process | None = None
+        # What every probe gets once the process has died or hung.
+        self._gone: Outcome | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> _Process:
+        self._process = self._process or _Process(*self._arguments)
+        return self._process
+
+    def probe(self, probes: Sequence[Probe]) -> list[Outcome]:
+        with self._lock:
+            if probes and not self._gone:
+                process = self.start()
+                try:
+                    process.imported = process.imported or bool(process.reply(_IMPORT_TIMEOUT_S))
+                    process.send({"probes": probes})
+                    reply = process.reply(max(probe.timeout for probe in probes) + _REPLY_MARGIN_S)
+                    return msgspec.json.decode(reply, type=list[Outcome])
+                except TimeoutError:
+                    self._gone = Outcome(timed_out=True)
+                except OSError:
+                    self._gone = process.death()
+            return [self._gone or Outcome() for _ in probes]
 
     def launch(
         self, module: str, argv: Sequence[str], env: Mapping[str, str]
     ) -> tuple[subprocess.Popen[bytes], int]:
         """Runs a launcher's own `__main__` there, and hands over the process and its output."""
-        import json  # Unlike msgspec, it carries the surrogates that stand for undecodable bytes.
-
-        self._socket.settimeout(_IMPORT_TIMEOUT_S)
+        if self._gone or (self._process and self._process.popen.poll() is not None):
+            self.close()
+        process = self.start()
         # If the process has died, its exit code will tell.
         with contextlib.suppress(OSError):
-            self._socket.sendall(
-                json.dumps({"module": module, "argv": argv, "env": dict(env)}).encode() + b"\n"
-            )
-        self._hang_up()
-        return self._process, self._output
-
-    def _hang_up(self) -> None:
-        self._gone = Outcome()
-        self._replies.close()
-        self._socket.close()
-        os.close(self._noise)
+            process.send({"module": module, "argv": argv, "env": dict(env)})
+        process.hang_up()
+        self._process = None
+        return process.popen, process.output
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_REPLY_MARGIN_S)
-        self._hang_up()
-        os.close(self._output)
+        process, self._process, self._gone = self._process, None, None
+        if process:
+            process.popen.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.popen.wait(_REPLY_MARGIN_S)
+            process.hang_up()
+            os.close(process.output)
