@@ -65,6 +65,7 @@ def shelf(tmp_path_factory):
     for name, versions in plain.items():
         for version in versions.split():
             wheel(folder, name, version)
+    wheel(folder, "bitsandbytes", "0.47.0", "torch")
     wheel(folder, "loyal", "1.0", "kernels>=0.19")
     wheel(folder, "eager", "1.0", "torch>=2.10")
     wheel(folder, "eager", "2.0", "torch>=2.16")
@@ -152,6 +153,7 @@ def test_an_extra_package_takes_the_release_that_fits_the_stack(env, capfd):
     [
         ("torch==2.10.0", {"torch": "2.10.0", "torchvision": "0.25.0"}),
         ("torchvision==0.31.0", {"torch": "2.16.0", "torchvision": "0.31.0"}),
+        ("bitsandbytes<0.48", {"bitsandbytes": "0.47.0", "torch": "2.10.0", "torchvision": "0.25.0"}),
         ("dated", {"dated": "1.0", "torch": "2.10.0", "torchvision": "0.25.0"}),
         ("transformers==4.40.2", {"transformers": "4.40.2", "peft": "0.10.0"}),
         ("transformers==4.40.2\npeft>=0.4", {"transformers": "4.40.2", "peft": "0.10.0"}),

@@ -36,18 +36,27 @@ ERAS = (
 )
 # No peft or trl of these eras works with this transformers. The newest ones still work in the last era.
 ERAS_END: Series = (5, 0)
-# A package, its first series that can do with any release of another, and where earlier ones stop.
+# A package, its first release that can do with any release of another, and where earlier ones stop.
 UNDECLARED: tuple[tuple[str, Series, str, Series], ...] = (
     ("torch", (2, 3), "numpy", (2, 0)),
     ("numpy", (2, 0), "pyarrow", (26, 0)),
     ("datasets", (2, 20), "numpy", (2, 0)),
     ("datasets", (2, 15), "pyarrow", (21, 0)),
+    # These import pkg_resources.
+    ("accelerate", (0, 21), "setuptools", (81, 0)),
+    ("lightning", (2, 4), "setuptools", (81, 0)),
+    ("pytorch-lightning", (2, 4), "setuptools", (81, 0)),
+    # bitsandbytes has kernels only for the CUDA releases of its day, and before 0.45.1 needs an old Triton.
+    ("bitsandbytes", (0, 44), "torch", (2, 5)),
+    ("bitsandbytes", (0, 45, 1), "torch", (2, 6)),
+    ("bitsandbytes", (0, 45, 3), "torch", (2, 8)),
+    ("bitsandbytes", (0, 48), "torch", (2, 11)),
 )
 
 
-def _series(stack: Stack, name: str) -> Series | None:
+def _release(stack: Stack, name: str) -> Series | None:
     try:
-        return (*Version(stack.packages[name].version).release, 0)[:2]
+        return (*Version(stack.packages[name].version).release, 0)
     except (KeyError, InvalidVersion):
         return None
 
@@ -78,7 +87,7 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
 
     `asked` are the packages that the job itself moved.
     """
-    moved = {name: series for name in changes(before, after) if (series := _series(after, name))}
+    moved = {name: series for name in changes(before, after) if (series := _release(after, name))}
     ends = [(other, end) for name, first, other, end in UNDECLARED if moved.get(name, first) < first]
     if moved.get("transformers", ERAS_END) < ERAS[-1].transformers:
         era = next(era for era in reversed(ERAS) if era.transformers <= moved["transformers"])
@@ -87,13 +96,13 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
         ends += [("kernels", end) for end in _ends_for_kernels(after)]
     if "transformers" not in asked:
         found = (
-            _end_for_add_on(name, moved[name]) for name in ("peft", "trl") if name in asked & moved.keys()
+            _end_for_add_on(name, moved[name][:2]) for name in ("peft", "trl") if name in asked & moved.keys()
         )
         ends += [("transformers", end) for end in found if end]
     return {
         name: "<" + ".".join(map(str, end))
         for name, end in sorted(ends, reverse=True)
-        if (_series(after, name) or ()) >= end
+        if (_release(after, name) or ()) >= end
     }
 
 

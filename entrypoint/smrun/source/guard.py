@@ -127,7 +127,7 @@ def _move_companions(
             break
         trial = wanted | new
         limits = (
-            *_pins(after.versions, ["torch"]),
+            *_pins(after.versions, [] if "torch" in new else ["torch"]),
             *(name + limit for name, limit in trial.items() if limit),
         )
         try:

@@ -40,10 +40,8 @@ def announce() -> None:
 
     def update_default_pg(group: Any) -> None:
         original(group)
-        if group is None:
-            return
-        c10d._update_default_pg = original
-        if group.rank() == 0:
+        if group is not None and group.rank() == 0 and c10d._smrun_announces:
+            c10d._smrun_announces = False
             worker = "NCCL" if "nccl" in c10d.get_backend(group) else "gloo (NCCL on a GPU host)"
             line = f"smrun: SMDDP has no build for this torch, so a stand-in has {worker} do its work\n"
             sys.stdout.write(line)
