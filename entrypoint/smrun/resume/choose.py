@@ -36,20 +36,24 @@ def _uneven(ahead: Checkpoint, lacking: Sequence[str], chosen: Checkpoint | None
         text = f"The newest checkpoint in common is {chosen.path}: {ahead.path} is"
     else:
         text = f"The hosts hold no checkpoint in common: {ahead.path} is"
-    text += f" not complete on {listed(lacking)}. {_SEPARATE_DISKS}"
+    text += f" missing, older or not complete on {listed(lacking)}. {_SEPARATE_DISKS}"
     if ahead.kind == "trainer":
-        text += " The Trainer saves the model on the first host alone unless save_on_each_node=True."
+        text += " The Trainer saves the model on the first host alone."
     return text
 
 
 def choose(by_host: Mapping[str, Sequence[Checkpoint]]) -> Choice:
     """The newest checkpoint that is complete on every host, and why a newer one was passed over."""
-    whole = {host: {each.path for each in found if each.complete} for host, found in by_host.items()}
     # One record for a path, and so one clock where possible: that of the first host that has it.
     records: dict[str, Checkpoint] = {}
     for host in sorted(by_host):
         for each in by_host[host]:
             records.setdefault(each.path, each)
+    # A name that is written over, such as last.ckpt, may hold an older step on another host.
+    whole = {
+        host: {each.path for each in found if each.complete and each.step == records[each.path].step}
+        for host, found in by_host.items()
+    }
     chosen = newest([each for each in records.values() if all(each.path in own for own in whole.values())])
 
     def ahead(paths: set[str]) -> Checkpoint | None:
@@ -69,10 +73,11 @@ def choose(by_host: Mapping[str, Sequence[Checkpoint]]) -> Choice:
             (host, each) for host in sorted(by_host) for each in by_host[host] if each.path == torn.path
         ]
         host, copy = min(copies, key=lambda pair: pair[1].share)
-        if any(each.share for _, each in copies) and not copy.share and len(by_host) > 1:
-            warnings.append(_torn(host, copy, chosen) + f" Other hosts hold parts of it. {_SEPARATE_DISKS}")
-        else:
-            warnings.append(_torn(host, copy, chosen))
+        warning = _torn(host, copy, chosen)
+        if any(each.share for _, each in copies) and not copy.share:
+            none = "" if chosen else " The hosts hold no checkpoint in common."
+            warning += f" Other hosts hold parts of it.{none} {_SEPARATE_DISKS}"
+        warnings.append(warning)
     if uneven := ahead(somewhere):
         lacking = [host for host in sorted(whole) if uneven.path not in whole[host]]
         warnings.append(_uneven(uneven, lacking, chosen))

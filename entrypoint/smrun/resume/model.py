@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Kind = Literal["trainer", "lightning", "dcp", "torch"]
+Kind = Literal["trainer", "accelerate", "deepspeed", "lightning", "dcp", "torch"]
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,169 @@
+"""The folders that libraries save, and what each must hold to be resumed from."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from smrun.resume import files
+from smrun.resume.model import Kind
+
+MOST_ENTRIES = 20_000
+
+# The S3 sync's markers, and files that a writer has not yet renamed.
+_TEMPORARY = re.compile(
+    r"\.sagemaker-upload(?:ing|ed)$|(?:^\.?|[._-])(?:tmp|temp|partial|incomplete)(?:$|[._-])"
+)
+_STEP_FOLDER = re.compile(
+    r"(?i)(?:^|[._-])(?:step|iter(?:ation)?|epoch|checkpoint|ckpt)s?[._=-]?\d|^\d{1,9}$"
+)
+_WEIGHTS = re.compile(
+    r"(?:adapter_)?model\.safetensors(?:\.index\.json)?|(?:pytorch|adapter)_model\.bin(?:\.index\.json)?"
+    r"|pytorch_model_fsdp.*"
+)
+_TRAINERS = re.compile(
+    r"(?:pytorch_|adapter_)?model(?:-\d+-of-\d+)?\.(?:safetensors|bin).*|pytorch_model_fsdp.*|(?:adapter_)?config\.json"
+    r"|training_args\.bin|trainer_state\.json|rng_state.*\.pth"
+)
+# What ranks other than 0 write.
+_SHARES = re.compile(
+    r"(?:rng_state|random_states)_(?!0\.)\d+\..*|__(?!0_)\d+_\d+\.distcp|.*rank_?(?!0+\D)\d+\D.*"
+)
+
+
+class Folder:
+    """One folder's regular files and subfolders. A link to a folder is not followed, so there is no loop."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files: set[str] = set()
+        self.folders: set[str] = set()
+        self.entries = 0
+        with contextlib.suppress(OSError), os.scandir(path) as entries:
+            for entry in itertools.islice(entries, MOST_ENTRIES):
+                self.entries += 1
+                if _TEMPORARY.search(entry.name) or not entry.name.isprintable():
+                    continue
+                with contextlib.suppress(OSError):
+                    if entry.is_dir(follow_symlinks=False):
+                        self.folders.add(entry.name)
+                    elif entry.is_file():
+                        self.files.add(entry.name)
+
+    @functools.cached_property
+    def parts(self) -> list["Folder"]:
+        """The subfolders that can belong to the same checkpoint: adapters, shards, DeepSpeed's tag."""
+        names = [name for name in sorted(self.folders) if not is_step_folder(name)][:64]
+        names += [name for name in self.folders if name == f"global_step{self.path.name.rpartition('-')[2]}"]
+        return [Folder(self.path / name) for name in {*names, self.tag} - {""}]
+
+    @functools.cached_property
+    def tag(self) -> str:
+        """The subfolder that DeepSpeed's `latest` names."""
+        with contextlib.suppress(OSError):
+            tag = (
+                files.read(self.path / "latest", 256).decode(errors="replace").strip()
+                if "latest" in self.files
+                else ""
+            )
+            if tag in self.folders and Folder(self.path / tag).has(r".*_states\.pt"):
+                return tag
+        return ""
+
+    def has(self, pattern: str | re.Pattern[str]) -> bool:
+        return any(re.fullmatch(pattern, name) for name in self.files | self.folders)
+
+
+def is_step_folder(name: str) -> bool:
+    return _STEP_FOLDER.search(name) is not None
+
+
+def _is_dcp(folder: Folder) -> bool:
+    return folder.has(r"__\d+_\d+\.distcp") or (".metadata" in folder.files and len(folder.files) == 1)
+
+
+def kind_of(folder: Folder) -> Kind | None:
+    name = folder.path.name
+    trainers = folder.has(r"trainer_state\.json|training_args\.bin|rng_state.*\.pth")
+    if _is_dcp(folder):
+        return "lightning" if name.endswith(".ckpt") else "dcp"
+    if not trainers and folder.has(r"random_states_\d+\.pkl|(?:optimizer|scheduler)\.bin"):
+        return "accelerate"
+    # An output folder may hold a final model and trainer_state.json, but no optimizer.
+    if trainers and folder.has(r"(?:optimizer|scheduler)\.pt"):
+        return "trainer"
+    if re.fullmatch(r"checkpoint-\d+", name) and (trainers or not folder.tag):
+        own = folder.has(r"(?!optimizer|scheduler|scaler).*\.(?:pt|pth|ckpt)") or any(
+            map(_is_dcp, folder.parts)
+        )
+        if folder.has(_TRAINERS) or not own:
+            return "trainer"
+    if folder.tag:
+        return "deepspeed"
+    if re.fullmatch(r"checkpoint_\d+", name) and folder.has(r"model\.safetensors|pytorch_model\.bin"):
+        return "accelerate" if not folder.has(r".*\.(?:pt|pth|json)") else "torch"
+    if is_step_folder(name) and not folder.has(r".*\.ckpt"):
+        if any(map(_is_dcp, folder.parts)):
+            return "dcp"
+        if folder.has(r".*\.(?:pt|pth|bin|safetensors)"):
+            return "torch"
+    return None
+
+
+def _missing(folder: Folder, kind: Kind) -> Iterator[str]:
+    """Each library writes one file last. A copy from S3 can lack any, so the others are looked for too."""
+    if kind == "trainer":
+        if "trainer_state.json" not in folder.files:
+            yield "trainer_state.json"
+        if folder.has(r"global_step\d+") and not folder.tag:
+            yield "latest"
+        if not folder.tag and not any(each.has(_WEIGHTS) for each in (folder, *folder.parts)):
+            yield "the model"
+        # With save_only_model there is none of these; with only some, the Trainer silently resets the optimizer.
+        if (
+            "training_args.bin" in folder.files
+            and not folder.tag
+            and folder.has(r"(?:optimizer|scheduler|rng_state).*")
+        ):
+            yield from [] if folder.has(r"optimizer.*") else ["optimizer.pt"]
+            yield from {"scheduler.pt"} - folder.files
+    elif kind == "accelerate":
+        yield from {"random_states_0.pkl"} - folder.files
+        if not folder.folders and not folder.has(r".*(?:model|weights).*"):
+            yield "the model"
+    elif kind == "lightning":
+        yield from {"meta.pt"} - folder.files
+
+
+def _problems(folder: Folder) -> Iterator[str]:
+    indexes = {name for name in folder.files if name.endswith((".index.json", ".metadata"))}
+    if _is_dcp(folder) and not indexes:
+        yield ".metadata is missing"
+    named = {
+        name: size for index in indexes for name, size in files.shards_named_by(folder.path / index).items()
+    }
+    yield from (f"{name} is missing" for name in sorted(named.keys() - folder.files) if "/" not in name)
+    ranks = {int(found[1]) for name in folder.files if (found := re.search(r"zero_pp_rank_(\d{1,6})_", name))}
+    yield from (
+        f"the state of ZeRO rank {rank} is missing" for rank in range(len(ranks)) if rank not in ranks
+    )
+    for name in sorted(folder.files):
+        # A rank that has nothing to save leaves an empty shard, which the metadata does not name.
+        unused = name.endswith(".distcp") and name not in named
+        if not unused and (problem := files.problem_with(folder.path / name, named.get(name, 0))):
+            yield f"{name} {problem}"
+
+
+def problem_in(folder: Folder, kind: Kind) -> str:
+    """Why the checkpoint cannot be resumed from, as a clause; empty when it can."""
+    missing = (f"{name} is missing" for name in _missing(folder, kind))
+    inner = (f"in {part.path.name}, {problem}" for part in folder.parts for problem in _problems(part))
+    return next(itertools.chain(missing, _problems(folder), inner), "")
+
+
+def is_share(folder: Folder) -> bool:
+    names = [name for each in (folder, *folder.parts) for name in each.files]
+    return bool(names) and all(_SHARES.fullmatch(name) for name in names)
