@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from smrun.diagnose.causes import Match, diagnosis_of, look_up, table
 from smrun.diagnose.model import Diagnosis
 from smrun.diagnose.reason import one_line, shorten
@@ -91,7 +93,7 @@ def classify(errors: Sequence[Error], hints: Mapping[str, str]) -> Diagnosis:
     other = root if last is not root else errors[-1]
     if other is last:
         text = quote(last)
-    elif other.text.partition(":")[2] == last.text.partition(":")[2] and other.link != "beside":
+    elif quote(replace(other, via="")) == quote(last) and other.link != "beside":
         # A pool raises its worker's exception again, and the worker's frame is the one that matters.
         text, frame = quote(last), other.frame or frame
     else:

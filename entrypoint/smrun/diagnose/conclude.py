@@ -122,7 +122,9 @@ def candidates(
     fatal = {each.diagnosis.cause for each in found if each.standing is Standing.CAUSE} - _CATCH_ALLS
     found = [
         replace(each, standing=Standing.CAUSE)
-        if each.standing is Standing.DOUBTFUL and each.diagnosis.cause in fatal
+        if each.standing is Standing.DOUBTFUL
+        and each.diagnosis.cause in fatal
+        and not each.failure.errors[0].type
         else each
         for each in found
     ]

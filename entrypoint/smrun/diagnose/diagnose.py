@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from smrun.base import log
 from smrun.base.secrets import mask
 from smrun.diagnose.causes import diagnosis_of
@@ -33,6 +35,7 @@ def _from_exception(failure: Failure, output: Reader, evidence: Evidence) -> Dia
     if not errors or failure.weight == "report":
         return None
     diagnosis = classify(errors, output.hints)
+    diagnosis = replace(diagnosis, frame=diagnosis.frame or failure.errors[-1].frame)
     if evidence.oom_killed and _WORKER_LOST.search(diagnosis.error):
         return diagnosis_of("host-oom", f"{OUT_OF_MEMORY} {diagnosis.error}", diagnosis.frame)
     if errors[-1].type == "SystemExit" and diagnosis.cause in ("user-script-error", "unknown"):

@@ -1,5 +1,6 @@
 """A log line, less what launchers, log services and terminals put around it."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -22,12 +23,13 @@ _MARGIN = re.compile(
     # A log stream's name, or the label of Docker Compose or of `smrun run`.
     rf"(?:(?:[\w-]{{1,80}}/|\[)?{_HOST}(?:-\w{{1,13}}){{0,2}}(?:\] | {{0,12}}\| ?|(?<=\d{{9}})[ \t]))?"
 )
-_TAG = re.compile(
-    r"\[\d{1,9},(?:mpirank:)?(?P<mpi>\d{1,6})(?:,(?P<host>[\w.-]{1,64}))?\] ?<std(?:err|out)>:(?: (?! File))?"
-    r"|\[rank(?P<rank>\d{1,6})\]:(?: |(?=[\[A-Z])|$)"
-    r"|\[default(?P<local>\d{1,3})\]:"
-    r"|^(?P<pdsh>algo-\d{1,4}): "
+_MPI_TAG = re.compile(
+    r"\[\d{1,9},(?:mpirank:)?(?P<rank>\d{1,6})(?:,(?P<host>[\w.-]{1,64}))?\] ?<std(?:err|out)>:"
 )
+_LABEL = re.compile(
+    r"\[rank(?P<rank>\d{1,6})\]:(?: |(?=[\[A-Z])|$)|\[default(?P<local>\d{1,3})\]:|^(?P<pdsh>algo-\d{1,4}): "
+)
+_MOST_UNFINISHED = 1024
 _BAR = re.compile(r"\[[\d:]{1,12}(?:<[\d:?]{1,12})?, [^\[\]]{0,24}(?:/s|s/\w{1,12})[^\[\]]{0,200}\]")
 
 
@@ -67,33 +69,54 @@ def _without_bar(line: Line) -> Iterator[Line]:
         yield Line(rest, line.source)
 
 
-def _by_tag(text: str, source: Origin) -> Iterator[Line]:
+def _by_label(text: str, source: Origin) -> Iterator[Line]:
     start, label = 0, None
-    for tag in _TAG.finditer(text):
-        if text[start : tag.start()].strip():
-            yield Line(text[start : tag.start()], source, label)
-        start, label = tag.end(), int(tag["rank"]) if tag["rank"] else None
-        source = Origin(
-            tag["host"] or tag["pdsh"] or source.host,
-            int(tag["mpi"]) if tag["mpi"] else source.rank,
-            int(tag["local"]) if tag["local"] else source.local_rank,
-        )
+    for found in _LABEL.finditer(text):
+        if text[start : found.start()].strip():
+            yield Line(text[start : found.start()], source, label)
+        start, label = found.end(), int(found["rank"]) if found["rank"] else None
+        local_rank = int(found["local"]) if found["local"] else source.local_rank
+        source = Origin(found["pdsh"] or source.host, source.rank, local_rank)
     yield Line(text[start:], source, label)
 
 
-def split(raw: str) -> Iterator[Line]:
-    """One physical line may hold the words of several processes."""
-    text = _OCTAL.sub(lambda code: chr(int(code[1], 8)), cut(raw))
-    text = ESCAPES.sub("", text).replace("\0", "").rstrip("\r")
-    margin = _MARGIN.match(text)
-    assert margin  # Every part of it is optional.
-    text = text[margin.end() :]
-    if margin["table"]:
-        text = re.sub(r"(?:\||\t\d{13})$", "", text)
-    for piece in _by_tag(_QUOTED_RETURN.sub(r"\\r", text), Origin(margin["host"])):
+def _lines(text: str, source: Origin) -> Iterator[Line]:
+    for piece in _by_label(_QUOTED_RETURN.sub(r"\\r", text), source):
         parts = re.split("[\r\n]", piece.text)
         for number, part in enumerate(parts, 1):
             if part or len(parts) == 1:
                 lines = _without_bar(Line(part.rstrip(), piece.source, piece.label))
                 # A bar that was drawn over is not a line of its own.
                 yield from (line for line in lines if not line.is_bar or number == len(parts))
+
+
+class Splitter:
+    """mpirun tags every write, so one physical line may hold pieces of several ranks' lines."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[str, tuple[str, Origin]] = {}
+
+    def split(self, raw: str) -> Iterator[Line]:
+        text = _OCTAL.sub(lambda code: chr(int(code[1], 8)), cut(raw))
+        text = ESCAPES.sub("", text).replace("\0", "").rstrip("\r")
+        margin = _MARGIN.match(text)
+        assert margin  # Every part of it is optional.
+        text = text[margin.end() :]
+        if margin["table"]:
+            text = re.sub(r"(?:\||\t\d{13})$", "", text)
+        tags = list(_MPI_TAG.finditer(text))
+        if not tags or tags[0].start():
+            yield from _lines(text[: tags[0].start()] if tags else text, Origin(margin["host"]))
+        for tag, following in itertools.zip_longest(tags, tags[1:]):
+            source = Origin(tag["host"] or margin["host"], int(tag["rank"]))
+            piece = text[tag.end() : following and following.start()]
+            whole = cut(self._unfinished.pop(tag[0], ("",))[0] + piece)
+            if following and len(self._unfinished) < _MOST_UNFINISHED:
+                self._unfinished[tag[0]] = (whole, source)
+            else:
+                # Open MPI 5 puts a space after its tag.
+                yield from _lines(re.sub(r"^ (?! File)", "", whole), source)
+
+    def finish(self) -> Iterator[Line]:
+        while self._unfinished:
+            yield from _lines(*self._unfinished.popitem()[1])

@@ -31,32 +31,39 @@ FATAL = re.compile(
     r"|^[\w./ -]{1,80}: error: (?:unrecognized arg|argument |the following arg|ambiguous opt|one of the arg"
     r"|invalid choice|Validation failed|Parser key|Unrecognized arg|Configuration check failed)"
     r"|^Error: (?:No such option|Missing (?:option|argument)|Invalid value for|Got unexpected extra)"
-    r"|^(?:FATAL Flags parsing error|Could not override '|Error parsing override|ERROR: Could not consume arg)"
+    r"|^(?:FATAL Flags parsing error|Could not override '|Error parsing override"
+    r"|ERROR: Could not consume arg)"
     r"|can't open file '|: error while loading shared libraries|: symbol lookup error|bad interpreter"
     r"|[Ee]xec format error|: cannot execute: required file not found"
-    r"|^ERROR: (?:No matching distribution|Could not (?:find a version|install packages|build wheels|open req)"
+    r"|^ERROR: (?:No matching distribution|Could not (?:find a version|install packages"
+    r"|build wheels|open req)"
     r"|Cannot install|ResolutionImpossible|Failed (?:building wheel|to build)|Invalid requirement)"
     r"|^\s{0,4}error: (?:subprocess-exited-with-error|metadata-generation-failed)"
-    r"|^(?:\s{0,4}\u00d7|error:) (?:No solution found|Failed to (?:fetch|download|build|install)|Request failed)"
-    r"|not enough slots available|ORTE was unable to reliably start|^ssh: (?:connect to host|Could not resolve)"
+    r"|^(?:\s{0,4}\u00d7|error:) (?:No solution found|Failed to (?:fetch|download|build|install)"
+    r"|Request failed)"
+    r"|not enough slots available|ORTE was unable to reliably start|^ssh: (?:connect to host"
+    r"|Could not resolve)"
 )
 # A shell goes on after these, unless it runs with `set -e`.
 COMPLAINT = re.compile(
     r"^(?:[\w./-]{1,200}: (?:line )?\d{1,6}|(?:/usr/bin/)?env|(?:/bin/)?(?:ba)?sh): .{0,300}"
-    r"(?:not found|No such file|Permission denied|[Ss]yntax error|invalid option|Illegal option|unbound variable)"
+    r"(?:not found|No such file|Permission denied|[Ss]yntax error|invalid option|Illegal option"
+    r"|unbound variable)"
     r"|^(?:cp|tar|mv|dd|mkdir|unzip|gzip|download failed): .{0,300}No space left"
     r"|^(?:free|malloc|munmap_chunk|realloc)\(\): |^double free or corruption|^corrupted (?:size|double)"
 )
 # What a program logs as an error. It explains a failure only when nothing else does.
 REMARK = re.compile(
-    r"^(?!.{0,200}(?:elastic|torch\.distributed|sagemaker-training|dependency resolver|launch\.py)).{0,80}?\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal|terminate called)\b"
+    r"^(?!.{0,200}(?:elastic|torch\.distributed|sagemaker-training|dependency resolver"
+    r"|launch\.py)).{0,80}?\b(?:ERROR|CRITICAL|FATAL)\b|^(?:[Ee]rror|[Ff]atal|terminate called)\b"
 )
 
 # A launcher or a shell says that its child has failed.
 REPORT = re.compile(
     r"failed \(exitcode: (?P<code>-?\d{1,3})\)"
     r"|exits with return code = (?P<code2>-?\d{1,3})"
-    r"|^ExitCode (?P<code3>-?\d{1,3})|^\s{0,4}Exit code:\s{1,8}(?P<code4>\d{1,3})$|exit code: (?P<code5>\d{1,3})$"
+    r"|^ExitCode (?P<code3>-?\d{1,3})|^\s{0,4}Exit code:\s{1,8}(?P<code4>\d{1,3})$"
+    r"|exit code: (?P<code5>\d{1,3})$"
     r"|Child process with PID \d{1,9} terminated with code (?P<code6>-?\d{1,3})"
     r"|process rank (?P<rank>\d{1,6}) with PID \d{1,9} on node (?P<host>\S{1,64}) exited on"
     r"(?: signal (?P<signal>\d{1,2}))?"
@@ -74,18 +81,22 @@ SUCCESS = re.compile(r"Reporting training SUCCESS|^smrun: (?!warning|error).{0,8
 
 # Signs that a process went on after an error.
 PROGRESS = re.compile(
-    r"(?:loss|epoch|step|iter(?:ation)?|batch)\W{1,4}\d|\b(?:retrying|continuing|falling back|skipping|recovered)\b",
+    r"(?:loss|epoch|step|iter(?:ation)?|batch)\W{1,4}\d|\b(?:retrying|continuing|falling back"
+    r"|skipping|recovered)\b",
     re.IGNORECASE,
 )
 FINISH = re.compile(
-    r"train_runtime|\btraining (?:is |has )?(?:complete|finished|done)|\b(?:finished|done) training|^done\W?$",
+    r"train_runtime|\btraining (?:is |has )?(?:complete|finished|done)|\b(?:finished|done) training"
+    r"|^done\W?$",
     re.IGNORECASE,
 )
 # Lines of loggers and launchers, which are never the rest of an exception's message.
 CHATTER = re.compile(
     r"^\[?[WEIF]\d{3,4} |^\[[WEIF] |^\[?\d{4}-\d\d-\d\d|^\[?\d\d[:/]\d\d|^\[?(?:DEBUG|INFO|WARNING|ERROR)\b"
-    r"| NCCL (?:INFO|WARN) |^smrun: |^[-=*]{20}|^\S{1,300}:\d{1,6}: \w{0,40}Warning: |^\s{0,4}warnings\.warn\("
-    r"|^wandb: |^terminate called|^\{|^\s{0,3}\d{1,3}%\||^Command \"|^Primary job|^Exception (?:ignored|in thread)"
+    r"| NCCL (?:INFO|WARN) |^smrun: |^[-=*]{20}|^\S{1,300}:\d{1,6}: \w{0,40}Warning: "
+    r"|^\s{0,4}warnings\.warn\("
+    r"|^wandb: |^terminate called|^\{|^\s{0,3}\d{1,3}%\||^Command \"|^Primary job"
+    r"|^Exception (?:ignored|in thread)"
     r"|: block: \[|^Set the environment variable HYDRA"
 )
 

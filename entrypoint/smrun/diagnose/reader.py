@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from smrun.diagnose import markers
 from smrun.diagnose.causes import hint_patterns
-from smrun.diagnose.lines import Line, Origin, split
+from smrun.diagnose.lines import Line, Origin, Splitter
 from smrun.diagnose.tracebacks import DUMP, FRAME, HEADER, Dump, Error, Traceback, raised
 
 _MOST_OPEN = 1024
@@ -61,6 +61,7 @@ class Reader:
         # smrun's own verdict, as (cause, reason); and the first failure in torchrun's summary.
         self.verdict: tuple[str, str] | None = None
         self.summary = Origin()
+        self._splitter = Splitter()
         self._code_dir = code_dir
         self._pure = pure
         self._open: dict[_Key, tuple[Traceback | Dump, Failure]] = {}
@@ -82,10 +83,12 @@ class Reader:
         for raw in block.removesuffix("\n").split("\n"):
             self._count += 1
             if self._pure or self._count < self._attend_until or markers.NOTABLE.search(raw):
-                for line in split(raw):
+                for line in self._splitter.split(raw):
                     self._read(line)
 
     def finish(self) -> list[Failure]:
+        for line in self._splitter.finish():
+            self._read(line)
         for key in list(self._open):
             self._close(key)
         failures = sorted((each for kind in self._kinds.values() for each in kind), key=lambda each: each.at)
@@ -96,7 +99,7 @@ class Reader:
     def last_line(self) -> str:
         """The last line that is neither a bar, nor a launcher's or a library's chatter."""
         for raw in reversed(self._tail.split("\n")[-12:]):
-            for line in reversed(list(split(raw))):
+            for line in reversed(list(Splitter().split(raw))):
                 if line.text.strip() and not line.is_bar and not markers.CHATTER.search(line.text):
                     return line.text
         return ""
@@ -151,7 +154,8 @@ class Reader:
         if text.startswith("Root Cause (first observed"):
             self._in_summary = self.summary.rank is None
         elif self._in_summary and (found := markers.SUMMARY.match(text)):
-            self.summary = Origin(found["host"] or self.summary.host, found["rank"] and int(found["rank"]))
+            rank = int(found["rank"]) if found["rank"] else None
+            self.summary = Origin(found["host"] or self.summary.host, rank)
             self._in_summary = not found["rank"]
 
     def _read_marker(self, line: Line) -> bool:

@@ -58,7 +58,8 @@ class Error(Struct, kw_only=True):
 def raised(text: str) -> Error | None:
     """The exception that a line states, when its name leaves no doubt."""
     found = _RAISED.match(text)
-    if found and _USUAL_NAME.search(found[2]) and found[3]:
+    # `ncclSystemError: ...` is a further line of torch's message.
+    if found and _USUAL_NAME.search(found[2]) and found[3] and not found[2][0].islower():
         return Error(text=text, type=found[2])
     return None
 
