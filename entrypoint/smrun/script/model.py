@@ -22,7 +22,7 @@ Trait = Literal[
     "lightning_nodes_free",
     # Anything else that forms a process group: init_process_group, init_device_mesh, deepspeed.initialize.
     "process_group",
-    # init_process_group with no `rank=`, so that it needs RANK and WORLD_SIZE.
+    # init_process_group with no `rank=` or with the launcher's, so that it needs RANK and WORLD_SIZE.
     "group_from_env",
     # Every group that the script forms names gloo.
     "gloo_only",

@@ -43,6 +43,12 @@ _MOVE_TOGETHER = (
 )
 
 
+def _alike(one: str, other: str) -> bool:
+    """A package's name is seldom far from its module's: python-dotenv, opencv-python, scikit-optimize."""
+    first, second = (re.sub(r"^python-|-", "", name) for name in (one, other))
+    return first in second or second in first or one.partition("-")[0] == other.partition("-")[0]
+
+
 class Provided(Struct, frozen=True, kw_only=True):
     stack: Stack
     # Required, and not yet installed.
@@ -58,12 +64,10 @@ class Provided(Struct, frozen=True, kw_only=True):
     def has(self, package: str) -> bool:
         """False only when nothing says that the job will have it."""
         package = canonical(package)
-        stem = package.replace("-", "").removesuffix("pythonheadless")
-        names = (re.sub(r"^python|-", "", name) for name in self.coming)
         return (
             self.anything
             or package in self.stack.packages
-            or any(stem in name or name in stem for name in names)
+            or any(_alike(package, name) for name in self.coming)
             or (bool(self.coming) and package in _OFTEN_BROUGHT)
         )
 

@@ -56,8 +56,9 @@ def _from_hosts(trace: Trace) -> Found:
 
 
 def _groups(trace: Trace) -> Found:
-    for call in reached(trace, usage.INIT_GROUP):
-        if not (call.get("rank", 4) or call.arguments.open):
+    for call in reached(trace, rf"{usage.INIT_GROUP}|{usage.DISTRIBUTED}init_device_mesh"):
+        rank = call.get("rank", 4)
+        if ("launcher" in rank.tags and not call.context.spawned) if rank else not call.arguments.open:
             yield "group_from_env", call.place
     formed = reached(
         trace, rf"{usage.FORMS_GROUP}|{usage.TRAINER}|{usage.ACCELERATOR}|{LIGHTNING}(?:Trainer|Fabric)"
@@ -110,10 +111,12 @@ def _traits(trace: Trace) -> Found:
     for trait, pattern in _BY_CALL.items():
         for call in reached(trace, pattern):
             yield trait, call.place
-    for imported in trace.imports:
-        if imported.context.reach < Reach.OFF:
-            if imported.module.startswith("smdistributed.dataparallel"):
-                yield "smddp", imported.place
+    for imported in (one for one in trace.imports if one.context.reach < Reach.OFF):
+        if ".".join([imported.module, *imported.names]).startswith("smdistributed.dataparallel"):
+            yield "smddp", imported.place
+        # Under `try`, the import alone may be no more than a look at what is installed.
+        if imported.module.partition(".")[0] == "mpi4py" and not imported.context.defended:
+            yield "mpi4py", imported.place
     for use in trace.uses:
         if use.path.startswith("mpi4py.MPI.") and use.context.reach < Reach.OFF:
             yield "mpi4py", replace(use.place, what="mpi4py")

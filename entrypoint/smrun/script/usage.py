@@ -101,11 +101,23 @@ def commands(trace: Trace) -> Iterator[tuple[Call, str]]:
                 yield call, text_of(command)
 
 
+def _origins(value: Value | None, depth: int = 6) -> Iterator[Call]:
+    """The calls that a model went through, as in `get_peft_model(prepare(load(...)))`."""
+    for choice in options(value) if value and depth else ():
+        if isinstance(choice, Ref) and (call := choice.call):
+            yield call
+            yield from _origins(call.get("model", 0), depth - 1)
+            yield from [call.receiver] if call.receiver else []
+
+
 def spread_models(trace: Trace) -> Iterator[tuple[Call, str]]:
-    """Where `device_map` puts one model on all the GPUs that a process sees."""
+    """Where `device_map` puts the model that is trained on all the GPUs that a process sees."""
+    origins = (origin for call in trace.calls_to(TRAINER) for origin in _origins(call.get("model", 0)))
+    trained = [call for call in origins if loads_model(call.path) and not call.path.startswith("peft.Peft")]
     for call in reached(trace, rf"{FROM_PRETRAINED}|transformers{IN}pipeline"):
         choices = options(call.get("device_map") or Const(None))
-        if all(constant(choice) in _SPREADING for choice in choices) and _unconditional(call, "device_map"):
+        spreads = all(constant(choice) in _SPREADING for choice in choices)
+        if spreads and _unconditional(call, "device_map") and (call in trained or not trained):
             yield call, constant(choices[0])
 
 
@@ -152,8 +164,8 @@ def attention_choices(trace: Trace) -> Iterator[tuple[Call, Entry]]:
                 yield call, entry
 
 
-def _gpu_index(device: Value | None) -> Index:
-    if device is None:
+def _gpu_index(device: Value | None, depth: int = 3) -> Index:
+    if device is None or not depth:
         return ""
     if role_of(device) in ("rank", "local_rank"):
         return "rank" if role_of(device) == "rank" else "local_rank"
@@ -162,10 +174,10 @@ def _gpu_index(device: Value | None) -> Index:
         made, text = made_by(choice), text_of(choice)
         if made and made.path == "torch.device":
             index = made.get("index", 1) if constant(made.get("type", 0)) == "cuda" else None
-            kinds.add(_gpu_index(index or made.get("type", 0)))
+            kinds.add(_gpu_index(index or made.get("type", 0), depth - 1))
         elif isinstance(choice, Table | Items):
             inner = choice.items if isinstance(choice, Items) else [item(choice, "")]
-            kinds.add(_gpu_index(inner[0]) if len(inner) == 1 else "")
+            kinds.add(_gpu_index(inner[0], depth - 1) if len(inner) == 1 else "")
         elif re.fullmatch(r"(cuda:)?\d+", text):
             kinds.add("fixed")
         elif text != "cpu":

@@ -114,7 +114,7 @@ class Modules:
         return self.find(name)
 
     def _may_export(self, module: Module, name: str) -> bool:
-        """Without parsing: transformers re-exports from thousands of files, which end with their `__all__`."""
+        """Parses nothing: transformers re-exports from thousands of files, each ending with `__all__`."""
         if module.folder or not module.file.endswith(".py"):
             return True
         if module.file not in self._exports:
@@ -158,7 +158,8 @@ class Modules:
         for star in sorted(stars, key=lambda star: not name.lower().startswith(star.strip(".")[:3])):
             origin = self._imported(module, star)
             if origin is None:
-                unsure = True
+                # A file of its own that is absent is imported only where it exists.
+                unsure |= star.partition(".")[0] not in ("", module.name.partition(".")[0])
             elif self._may_export(origin, name):
                 known = self.outline(origin)
                 if "__all__" in known.names and not known.stars and not self._spells(origin, name):

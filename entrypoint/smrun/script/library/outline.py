@@ -9,13 +9,11 @@ from msgspec import Struct, field
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # Ways to make names that no statement shows.
 _MAKES_NAMES = re.compile(
-    rb"""globals\(\)(?!\[["']__file__)|(?:locals|vars)\(\)(?:\[|\.update)|\bexec\(|_convert_\("""
+    rb"""\bglobals\(\)(?!\[["']__file__)|(?:locals|vars)\(\)(?:\[|\.update)|\bexec\(|_convert_\("""
     rb"""|sys\.modules(?:\[|\.get\()__name__|def __getattr__\((?!\s*(?:self|cls))|\n__getattr__\b"""
 )
 _LAZY = re.compile(rb"_LazyModule\(|attach\(")
-_MAKES_ATTRIBUTES = re.compile(
-    rb"setattr(?:__)?\((?:self|cls), *[^\s\"']|__dict__(?:\.update|\[)|def __getattr"
-)
+_SETS_ATTRIBUTES = re.compile(rb"setattr(?:__)?\((?:self|cls), *[^\s\"']|__dict__(?:\.update|\[| =)")
 # A module that lists this many names for type checkers lists all that it loads lazily.
 _DECLARES_ALL = 10
 
@@ -138,6 +136,15 @@ def _field(node: ast.AnnAssign) -> Field:
     return Field(ast.unparse(node.annotation).strip("'"), ast.unparse(value) if value else "")
 
 
+def _makes_attributes(method: ast.FunctionDef | ast.AsyncFunctionDef, lines: list[bytes]) -> bool:
+    """A method that is given no names can only set those that its module spells."""
+    if method.name.startswith("__getattr"):
+        return True
+    given_names = method.args.args[1:] or method.args.kwarg or method.args.vararg
+    source = lines[method.lineno - 1 : method.end_lineno] if given_names else []
+    return any(_SETS_ATTRIBUTES.search(line) for line in source if b"setattr" in line or b"__dict__" in line)
+
+
 def _class(node: ast.ClassDef, lines: list[bytes]) -> Class:
     members: dict[str, Function | Opaque] = {}
     fields = {}
@@ -153,7 +160,9 @@ def _class(node: ast.ClassDef, lines: list[bytes]) -> Class:
         if node.decorator_list and isinstance(part, ast.AnnAssign) and isinstance(part.target, ast.Name):
             fields[part.target.id] = _field(part)
     metaclass = next((_dotted(one.value) for one in node.keywords if one.arg == "metaclass"), "")
-    dynamic = bool(_MAKES_ATTRIBUTES.search(b"\n".join(lines[node.lineno - 1 : node.end_lineno])))
+    dynamic = any(
+        _makes_attributes(part, lines) for part in _statements(node.body) if isinstance(part, _DEFINITIONS)
+    )
     return Class(tuple(map(_dotted, node.bases)), _decorators(node), members, fields, metaclass, dynamic)
 
 

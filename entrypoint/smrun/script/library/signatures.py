@@ -84,16 +84,20 @@ class Library:
                 # A base that could not be read may come first.
                 sure = is_method and (lineage.whole or cls is owner.what)
                 return Defined(member, name, module) if sure and isinstance(member, Function) else Opaque()
-        unusual = any(
-            cls.dynamic or any(not one.name.endswith("dataclass") for one in cls.decorators)
-            for cls, _ in lineage.classes
+        plain = (
+            lineage.whole and self._is_plain(lineage) and not any(cls.dynamic for cls, _ in lineage.classes)
         )
-        if unusual or not lineage.whole or not self._is_plain(lineage) or name.startswith("_"):
+        if not plain or name.startswith("_"):
             return Opaque()
-        # It is used on `self`, assigned or set somewhere; or the module hands the class to a function.
-        mention = rf"""(self|cls)\.{name}\b|\.{name} *=[^=]|setattr.*["']{name}["']|\n\w+\({owner.name}[,)]"""
-        sources = (self.modules.source(module) for module in {module for _, module in lineage.classes})
-        return Opaque() if any(re.search(mention.encode(), source) for source in sources) else None
+        # It is used on `self` or assigned somewhere; or the module hands the class to a function.
+        mention = re.compile(rf"(self|cls)\.{name}\b|\.{name} *=[^=]|\n\w+\({owner.name}[,)]".encode())
+        for cls, module in lineage.classes:
+            source = self.modules.source(module)
+            added = self._decorator_words(cls.decorators, module)
+            set_by_name = b"setattr(self," in source and f'"{name}"'.encode() in source
+            if added is None or name in added or set_by_name or mention.search(source):
+                return Opaque()
+        return None
 
     def follow(self, path: str) -> Found | Missing:
         first, *steps = re.findall(r"\(\)|[^.()]+", path)
@@ -126,8 +130,8 @@ class Library:
         classes = self.lineage(owner).classes if isinstance(owner, Defined) else []
         return tuple(name for cls, _ in classes for name in cls.members)
 
-    def _decorator_keywords(self, decorators: tuple[Decorator, ...], module: Module) -> set[str] | None:
-        """A decorator can take a keyword of its own only if it spells it. None when one cannot be read."""
+    def _decorator_words(self, decorators: tuple[Decorator, ...], module: Module) -> set[str] | None:
+        """A decorator can add a keyword or an attribute only if it spells it. None when one is unreadable."""
         words: set[str] = set()
         for decorator in decorators:
             top = decorator.name.partition(".")[0]
@@ -139,13 +143,14 @@ class Library:
                 if not isinstance(found, Defined):
                     return None
                 source = self.modules.source(found.module).decode(errors="replace")
+                words.update(re.findall(r"\.(\w+) = ", source))
                 words.update(re.findall(r"""["'](\w+)["']""", source), re.findall(r"\w+", decorator.source))
         return words
 
     def _keywords(
         self, names: Iterable[str], decorators: tuple[Decorator, ...], module: Module
     ) -> Keywords | None:
-        more = self._decorator_keywords(decorators, module)
+        more = self._decorator_words(decorators, module)
         return None if more is None else Keywords(tuple(names), frozenset(more))
 
     def _constructor(self, lineage: Lineage) -> Keywords | None:
@@ -195,12 +200,10 @@ class Library:
             return _fields(lineage.classes) if lineage.whole else None
         return None
 
-    def mentions(self, path: str, word: str) -> bool | None:
-        """Whether the file that defines `path` has the word in quotes; None when there is no such file."""
+    def lacks_text(self, path: str, text: str) -> bool:
+        """The file that defines `path` is there, and does not hold the text."""
         found = self.follow(path)
-        return (
-            f'"{word}"'.encode() in self.modules.source(found.module) if isinstance(found, Defined) else None
-        )
+        return isinstance(found, Defined) and text.encode() not in self.modules.source(found.module)
 
 
 def _fields(classes: list[tuple[Class, Module]]) -> dict[str, Field]:

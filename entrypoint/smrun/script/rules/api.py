@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from smrun.base.text import listed, nearest
 from smrun.script import usage
 from smrun.script.library.renamed import replacement
-from smrun.script.library.signatures import Missing
-from smrun.script.model import Place
+from smrun.script.library.signatures import Library, Missing
 from smrun.script.rules.case import Case, Mistake, Mistakes, severity
 from smrun.script.walk.values import constant
 
@@ -70,18 +69,15 @@ def missing_name(case: Case) -> Mistakes:
             yield Mistake(use.place, message, fix, severity(use.context))
     for call, _, entry in case.settings(usage.TRAINING_ARGUMENTS, "optim"):
         name = constant(entry.value)
-        if isinstance(name, str) and library.mentions("transformers.TrainingArguments", name) is False:
+        if isinstance(name, str) and library.lacks_text("transformers.TrainingArguments", f' = "{name}"'):
             fix = replacement(call.path, name) or "Choose one of transformers.training_args.OptimizerNames"
             message = f"{version_of(case, 'transformers')} has no optimizer {name!r}"
             yield Mistake(entry.place, message, fix, severity(call.context, entry.context))
 
 
-def no_keyword(
-    case: Case, path: str, name: str, others: Iterable[str], place: Place
-) -> tuple[Place, str, str]:
-    callee = path.rpartition(".")[2]
-    message = f"{callee} takes no argument {name} in {version_of(case, path)}"
-    return place, message, advice(path, name, others, _pin_or("Remove it"))
+def _dropped_from_loading(library: Library, path: str, name: str) -> bool:
+    loads = name in _LOADING_KEYWORDS and path.startswith("transformers.") and usage.loads_model(path)
+    return loads and library.lacks_text("transformers.PreTrainedModel", f'"{name}"')
 
 
 def unknown_keyword(case: Case) -> Mistakes:
@@ -97,17 +93,9 @@ def unknown_keyword(case: Case) -> Mistakes:
         ]
         if not given or path.rpartition(".")[2] in case.trace.assigned:
             continue
-        keywords = library.keywords(path)
-        loads_model = usage.loads_model(path) and path.startswith("transformers.")
+        keywords, callee = library.keywords(path), path.rpartition(".")[2]
         for call, name, entry in given:
-            if keywords and not keywords.accepts(name):
-                others = keywords.names
-            elif loads_model and name in _LOADING_KEYWORDS:
-                others = ()
-                if library.mentions("transformers.PreTrainedModel", name) is not False:
-                    continue
-            else:
-                continue
-            yield Mistake(
-                *no_keyword(case, path, name, others, entry.place), severity(call.context, entry.context)
-            )
+            if not keywords.accepts(name) if keywords else _dropped_from_loading(library, path, name):
+                message = f"{callee} takes no argument {name} in {version_of(case, path)}"
+                fix = advice(path, name, keywords.names if keywords else (), _pin_or("Remove it"))
+                yield Mistake(entry.place, message, fix, severity(call.context, entry.context))

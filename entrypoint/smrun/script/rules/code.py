@@ -83,7 +83,7 @@ def missing_import(case: Case) -> Mistakes:
         )
         fix += f". Did you mean {close[0]}?" if close and not special else ""
         message = f"Neither the stack nor requirements.txt provides {special or top}"
-        if provided.coming:
+        if provided.coming and not special:
             yield Mistake(one.place, f"{message}, unless it comes with {listed(provided.coming, 3)}", fix)
         else:
             yield Mistake(one.place, message, fix, "fail")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from smrun.base.secrets import mask
 from smrun.base.text import clip, listed
 from smrun.job.hyperparameters import as_argument, flag
 from smrun.script.command_line import Known, command_line_parses, fitted, known_options, problem
@@ -13,6 +14,9 @@ from smrun.script.walk import options
 from smrun.script.walk.parsers import library_classes
 from smrun.script.walk.trace import Parse
 from smrun.script.walk.values import Reach, constant, path_of
+
+_BOOL_TRAP = "type=bool reads any text that is not empty as True"
+_BOOL_FIX = 'Use type=lambda text: text.lower() == "true"'
 
 
 def _parsers(case: Case) -> Iterator[tuple[Parse, Known, Mapping[str, Any]]]:
@@ -34,6 +38,9 @@ def unknown_hyperparameter(case: Case) -> Mistakes:
         names = [one.lstrip("-") for option in known.options for one in option.flags]
         for key in given if known.whole else ():
             matches = known.matching(key)
+            twins = [
+                name for name in names if name != key and name.replace("-", "_") == key.replace("-", "_")
+            ]
             if len(matches) > 1:
                 message = f"The hyperparameter {key} could mean {listed(one.flags[-1] for one in matches)}"
                 yield Mistake(parse.place, message, "Spell it out", severity(parse.context))
@@ -45,12 +52,9 @@ def unknown_hyperparameter(case: Case) -> Mistakes:
                 )
                 fix = f"Declare it as -{key}" if key in names else _advice(parse, key, names)
                 yield Mistake(parse.place, message, fix, severity(parse.context))
-            elif twin := next(
-                (name for name in names if name.replace("-", "_") == key.replace("-", "_")), None
-            ):
-                if twin != key and not any(other.matching(key) for _, other, _ in parsers):
-                    message = f"The script's parser ignores the hyperparameter {key}, which it spells {twin}"
-                    yield Mistake(parse.place, message, f"Rename the hyperparameter to {twin}")
+            elif twins and not any(other.matching(key) for _, other, _ in parsers):
+                message = f"The script's parser ignores the hyperparameter {key}, which it spells {twins[0]}"
+                yield Mistake(parse.place, message, f"Rename the hyperparameter to {twins[0]}")
 
 
 def unknown_setting(case: Case) -> Mistakes:
@@ -102,7 +106,7 @@ def missing_hyperparameter(case: Case) -> Mistakes:
 
 def _misread(parse: Parse, known: Known, key: str, value: Any) -> Mistakes:
     option, text = known.matching(key)[0], as_argument(value)
-    given = f"The hyperparameter {key} is {clip(text, 60)!r}"
+    given = f"The hyperparameter {key} is {clip(mask(text), 60)!r}"
     if option.action in options.SWITCHES:
         on = options.switch_is_on(value)
         if on is False and not parse.strict:
@@ -114,8 +118,7 @@ def _misread(parse: Parse, known: Known, key: str, value: Any) -> Mistakes:
             message = f"{given}, but {flag(key)} is a switch"
             yield Mistake(option.place, message, "Set it to True or False", severity(parse.context))
     elif option.type == "builtins.bool" and options.as_bool(value) is False:
-        message = f"{given}, but type=bool reads any text that is not empty as True"
-        yield Mistake(option.place, message, 'Use type=lambda text: text.lower() == "true"')
+        yield Mistake(option.place, f"{given}, but {_BOOL_TRAP}", _BOOL_FIX)
     elif option.action == "store" and (expected := problem(option, text)):
         message = f"{given}, but the script's parser takes {expected}"
         yield Mistake(option.place, message, f"Set it to {expected}", severity(parse.context))
@@ -130,5 +133,5 @@ def hyperparameter_value(case: Case) -> Mistakes:
         for option in parse.parser.options:
             # Without the hyperparameters, only an option that is on by default is sure to be a trap.
             if option.type == "builtins.bool" and constant(option.default) is True:
-                message = f"type=bool reads any text that is not empty as True, so {option.flags[-1]} False leaves it on"
-                yield Mistake(option.place, message, 'Use type=lambda text: text.lower() == "true"')
+                message = f"{_BOOL_TRAP}, so {option.flags[-1]} False leaves it on"
+                yield Mistake(option.place, message, _BOOL_FIX)

@@ -10,7 +10,8 @@ from smrun.script import usage
 from smrun.script.model import Place
 from smrun.script.rules.case import Case, Mistake, Mistakes, severity
 from smrun.script.usage import IN, LIGHTNING, TRAINING_ARGUMENTS
-from smrun.script.walk.values import Call, Const, Context, Reach, constant, constants, text_of
+from smrun.script.walk.trace import Trace
+from smrun.script.walk.values import Call, Const, Reach, constant, constants, text_of
 
 _CHANNEL_PATH = re.compile(r"/opt/ml/input/data/([\w.-]+)(?:/.*)?")
 _OPENS_DATA = (
@@ -59,88 +60,83 @@ def no_checkpoint(case: Case) -> Mistakes:
 
 def _is_offline(call: Call) -> bool:
     mode = call.get("mode")
-    chosen = call.get("offline") or call.get("anonymous") or call.get("settings") or call.arguments.open
-    return bool(chosen) or (mode is not None and constant(mode) != "online")
+    chosen = any(
+        constant(call.get(name) or Const(None), "?") for name in ("offline", "anonymous", "settings")
+    )
+    return chosen or call.arguments.open or (mode is not None and constant(mode) != "online")
 
 
-def _wandb_uses(case: Case) -> Iterator[tuple[Place, Context]]:
+def _wandb_uses(case: Case) -> Iterator[Place]:
     installed = case.provided is not None and "wandb" in case.provided.stack.packages
-    for call, name, entry in case.settings(
-        f"{TRAINING_ARGUMENTS}|{usage.ACCELERATOR}", "report_to", "log_with"
-    ):
+    for _, name, entry in case.settings(f"{TRAINING_ARGUMENTS}|{usage.ACCELERATOR}", "report_to", "log_with"):
         if "wandb" in constants(entry.value) or (installed and "all" in constants(entry.value)):
             starts = case.trace.calls_to(r".*\.init_trackers")
             if name == "report_to" or any(one.context.reach < Reach.OFF for one in starts):
-                yield entry.place, call.context
+                yield entry.place
     for call in case.trace.calls_to(
         rf"wandb\.(?:init|login)|{LIGHTNING}WandbLogger|transformers{IN}WandbCallback"
     ):
         # Usually under a test of the rank, which some rank passes.
         usual = call.context.expected or (call.context.ranks == "first" and call.context.reach == Reach.MAYBE)
         if usual and not call.context.defended:
-            yield call.place, call.context
+            yield call.place
 
 
 def wandb_key(case: Case) -> Mistakes:
     trace, environ = case.trace, case.setting.environ
     variables = {"WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_MODE", "WANDB_DISABLED", "?"}
-    logins = trace.calls_to(r"wandb\.login")
+    from_variable = any(need.path == "WANDB_API_KEY" for need in trace.needs)
+    logins = [] if from_variable else trace.calls_to(r"wandb\.login")
     if (
         variables & trace.exports.keys()
         or environ.get("WANDB_API_KEY")
         or environ.get("WANDB_IDENTITY_TOKEN_FILE")
         or environ.get("WANDB_MODE", "online").lower() != "online"
         or is_on(environ.get("WANDB_DISABLED"))
-        or any(
-            constant(call.get("key", 1) or call.get("key", 0), "?")
-            for call in logins
-            if call.arguments.values()
-        )
+        or any(constant(call.get("key", 0), "?") for call in logins if call.arguments.values())
         or any(map(_is_offline, trace.calls_to(rf"wandb\.init|{LIGHTNING}WandbLogger")))
         or any("wandb" in text for _, text in usage.commands(trace))
         # wandb.sagemaker_auth writes this file.
         or os.path.isfile(case.setting.code_dir / "secrets.env")
     ):
         return
-    for place, _ in _wandb_uses(case):
+    if place := next(_wandb_uses(case), None):
         yield Mistake(
             place,
-            "The script reports to Weights & Biases (wandb), but WANDB_API_KEY is not set, so it stops at the login",
+            "The script reports to W&B (wandb), but WANDB_API_KEY is not set, so it stops at the login",
             "Set WANDB_API_KEY or WANDB_MODE=offline in the estimator's `environment`",
         )
-        return
+
+
+def _opened_channels(trace: Trace) -> Iterator[tuple[str, Call]]:
+    """The channels under which the script opens something that is not there now."""
+    # A script may fill such a folder by itself.
+    fills = trace.calls_to(r"os\.(?:makedirs|mkdir)|.*\.(?:download\w*|save_to_disk)|shutil\..*")
+    own = " ".join(text_of(value) for call in fills for value in call.arguments.values())
+    for call in trace.calls_to(_OPENS_DATA):
+        path = call.get("root", 0) or call.get("data_dir") or Const("")
+        match = _CHANNEL_PATH.fullmatch(text_of(path))
+        if match and f"data/{match[1]}" not in own and not os.path.exists(trace.locate(match[0])):
+            yield match[1], call
 
 
 def missing_channel(case: Case) -> Mistakes:
-    channels = case.setting.channels
+    channels, trace = case.setting.channels, case.trace
     if channels is None:
         return
-    trace, known = case.trace, {name.upper() for name in channels}
     wanted = [
         (need.path.removeprefix("SM_CHANNEL_"), need.place, need.context, severity(need.context))
         for need in trace.needs
         if need.path.startswith("SM_CHANNEL_") and need.path not in (*trace.exports, *case.setting.environ)
     ]
-    # A script may fill such a folder by itself.
-    fills = trace.calls_to(r"os\.(?:makedirs|mkdir)|.*\.(?:download\w*|save_to_disk)|shutil\..*")
-    own = " ".join(text_of(value) for call in fills for value in call.arguments.values())
-    for call in trace.calls_to(_OPENS_DATA):
-        for value in call.arguments.positional[:1] or [call.get("root") or call.get("data_dir") or Const("")]:
-            match = _CHANNEL_PATH.fullmatch(text_of(value))
-            if match and f"data/{match[1]}" not in own and not trace.locate(match[0]).exists():
-                # In Pipe mode a channel is a FIFO for each epoch.
-                if re.sub(r"(_\d+|-manifest)$", "", match[1]).upper() not in known:
-                    wanted.append((match[1].upper(), call.place, call.context, "warn"))
+    known = {name.upper() for name in channels}
+    for name, call in _opened_channels(trace):
+        # In Pipe mode a channel is a FIFO for each epoch.
+        if re.sub(r"(_\d+|-manifest)$", "", name).upper() not in known:
+            wanted.append((name.upper(), call.place, call.context, "warn"))
+    has = f"the job has only {listed(channels)}" if channels else "the job has no channels"
     for name, place, context, status in wanted:
         if name not in known and context.reach <= Reach.LIKELY and not context.defended:
             known.add(name)
-            has = f"its channels are {listed(channels)}" if channels else "it has no channels"
-            message = (
-                f"The script reads the channel {name.lower()} (SM_CHANNEL_{name}), which the job lacks: {has}"
-            )
-            yield Mistake(
-                place,
-                message,
-                f'Pass it to fit(), as in {{"{name.lower()}": "s3://..."}}, or use another',
-                status,
-            )
+            message = f"The script reads the channel {name.lower()} (SM_CHANNEL_{name}), but {has}"
+            yield Mistake(place, message, f'Pass fit() the input {{"{name.lower()}": "s3://..."}}', status)

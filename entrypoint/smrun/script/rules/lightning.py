@@ -4,7 +4,7 @@ from smrun.base.text import counted
 from smrun.script import usage
 from smrun.script.rules.case import Case, Mistake, Mistakes, severity
 from smrun.script.usage import LIGHTNING
-from smrun.script.walk.values import Call, Instance, Table, constant, options
+from smrun.script.walk.values import Call, Table, constant
 
 _NODES = 'len(json.loads(os.environ["SM_HOSTS"]))'
 
@@ -64,22 +64,18 @@ def lightning_cluster(case: Case) -> Mistakes:
 
 
 def smddp_fsdp(case: Case) -> Mistakes:
-    strategies = rf"{LIGHTNING}FSDPStrategy"
-    for call, _, entry in case.settings(strategies, "process_group_backend"):
-        if constant(entry.value) != "smddp":
-            continue
-        yield Mistake(
-            entry.place,
-            "FSDPStrategy names the backend smddp. AWS's library lacks collectives that FSDP needs, and here the "
-            "name only stands for NCCL",
-            "Remove process_group_backend",
-        )
-        environment = call.get("cluster_environment")
-        if environment and all(
-            isinstance(one, Instance) or usage.made_by(one) for one in options(environment)
-        ):
-            yield Mistake(
-                call.place_of("cluster_environment"),
-                "A hand-made cluster environment overrides the ranks that Lightning would read from the launcher",
-                "Remove cluster_environment",
+    trace, smddp = case.trace, case.script.first("smddp")
+    strategies = [call for call in trace.calls_to(rf"{LIGHTNING}FSDPStrategy") if call.context.expected]
+    if not (smddp and strategies):
+        return
+    yield Mistake(
+        strategies[0].place_of("process_group_backend"),
+        "FSDPStrategy runs on the backend smddp, which here is only a stand-in for NCCL",
+        "Remove process_group_backend and the import of smdistributed",
+    )
+    for call in trace.calls_to(rf"{LIGHTNING}(?:Lightning|Cluster)Environment"):
+        if call.context.expected:
+            message = (
+                "A hand-made cluster environment overrides the ranks that Lightning would find by itself"
             )
+            yield Mistake(call.place, message, "Remove it, and cluster_environment")

@@ -1,4 +1,4 @@
-"""Settings that need a package which the job will not have, and would fail only after the model's download."""
+"""Settings that need a package which the job lacks, and would fail only after the model's download."""
 
 import re
 from collections.abc import Iterator
@@ -77,12 +77,12 @@ def _needs(case: Case) -> Iterator[tuple[str, str, Place, Context]]:
     if configured and configured[0] == "deepspeed":
         yield "distributed_type: DEEPSPEED", "deepspeed", configured[1], Context()
     # Without flash-attn, transformers takes the same kernels from the Hub.
-    hub = "" if is_on(case.setting.environ.get("HF_HUB_OFFLINE")) else " kernels"
+    hub = "" if is_on(case.setting.environ.get("HF_HUB_OFFLINE")) else "kernels "
     for call, entry in usage.attention_choices(case.trace):
         name = str(constant(entry.value))
         if name.startswith("flash_attention_"):
             package = "flash-attn" if name.endswith("2") else f"flash-attn-{name[-1]}"
-            yield f"attn_implementation={name!r}", package + hub, entry.place, call.context
+            yield f"attn_implementation={name!r}", hub + package, entry.place, call.context
         elif "/" in name:
             yield f"attn_implementation={name!r}", "kernels", entry.place, call.context
 
@@ -97,6 +97,6 @@ def missing_package(case: Case) -> Mistakes:
             yield Mistake(
                 place,
                 f"{what} needs {' or '.join(names)}, which neither the stack nor requirements.txt provides",
-                f"Add {names[-1] if 'kernels' in names else names[0]} to requirements.txt, or do without the setting",
+                f"Add {names[0]} to requirements.txt, or do without the setting",
                 "warn" if provided.coming else severity(context),
             )

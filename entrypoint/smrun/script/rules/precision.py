@@ -74,7 +74,7 @@ def precision_conflict(case: Case) -> Mistakes:
         elif place and configured in ("fp16", "bf16") and configured != name:
             yield Mistake(
                 entry.place,
-                f"The script asks for {name}, but mixed_precision is {configured} at {place.file}:{place.line}",
+                f"The script asks for {name}, and {place.file}:{place.line} for {configured}",
                 f"Use {configured} in both, or {name} in both",
             )
 

@@ -58,8 +58,8 @@ def device_map(case: Case) -> Mistakes:
         if (status := _sharing_a_host(case, call.context)) and not _one_gpu_each(case):
             yield Mistake(
                 call.place_of("device_map"),
-                f'With device_map="{value}", each of a host\'s ranks spreads its own copy of the model over all '
-                "the GPUs, and such a model cannot be trained by several ranks",
+                f'With device_map="{value}", each rank spreads its own copy of the model over all the '
+                "host's GPUs, and such a model cannot be trained by several ranks",
                 f'Remove it, or pass device_map={{"": {_LOCAL_RANK}}}',
                 status,
             )
@@ -121,13 +121,10 @@ def lone_collective(case: Case) -> Mistakes:
     for kind, calls in by_kind.items():
         # The other ranks may meet it in a branch of their own, as when rank 0 goes first.
         sides = {call.context.ranks for call in calls}
-        if sides in ({"first"}, {"others"}):
-            who = "only rank 0 gets" if sides == {"first"} else "rank 0 does not get"
-            for call in calls:
-                if call.context.reach < Reach.OFF and not call.context.defended:
-                    yield Mistake(
-                        call.place,
-                        f"{call.place.what or kind} is a collective, which waits for every rank, but {who} here: "
-                        "the job would hang",
-                        "Call it on all ranks, outside the test of the rank",
-                    )
+        who = "only rank 0 gets" if sides == {"first"} else "rank 0 does not get"
+        for call in calls if sides in ({"first"}, {"others"}) else ():
+            if call.context.reach < Reach.OFF and not call.context.defended:
+                message = (
+                    f"{call.place.what or kind} is a collective and waits for every rank, but {who} here"
+                )
+                yield Mistake(call.place, message, "Call it on all ranks, outside the test of the rank")

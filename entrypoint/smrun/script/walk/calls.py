@@ -136,9 +136,9 @@ class Calls(State):
         if isinstance(callee, Unknown):
             callee = Ref(f"{path_of(owner) or '?'}.{name}", tags=callee.tags)
         result = self.call(callee, arguments, place)
-        if name == "__init__" and isinstance(owner, Super) and isinstance(result, Ref):
-            if isinstance(owner.method.receiver, Instance):
-                owner.method.receiver.made = result.call
+        receiver = owner.method.receiver if isinstance(owner, Super) else None
+        if name == "__init__" and isinstance(receiver, Instance) and isinstance(result, Ref):
+            receiver.made = result.call
         return result
 
     def call(self, callee: Value, arguments: Arguments, place: Place) -> Value:
@@ -219,9 +219,13 @@ class Calls(State):
 
 def _setting_of(owner: Ref, name: str) -> Value | None:
     """A library's `...Arguments` or `...Config` object keeps what it was given."""
-    if owner.call and owner.path.endswith(("Arguments()", "Config()")) and (value := owner.call.get(name)):
-        return softened(value)
-    return None
+    if owner.call is None or not owner.path.endswith(("Arguments()", "Config()")):
+        return None
+    value = owner.call.get(name)
+    if value is None and name == "do_train":
+        # Whoever submits a training job means to train.
+        value = Const(True)
+    return value and softened(value)
 
 
 def _bind(function: Function, arguments: Arguments) -> dict[str, Value]:

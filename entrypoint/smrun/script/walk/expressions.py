@@ -29,6 +29,7 @@ from smrun.script.walk.values import (
     constant,
     derived,
     join,
+    may_be_foreign,
     options,
     path_of,
     softened,
@@ -228,7 +229,11 @@ class Expressions(Calls):
                     self.hand_over([owner])
                 return softened(found) if key.soft else found
         self.hand_over([owner])
-        return derived(owner, key, *contents(owner)[:8])
+        choices = contents(owner)
+        if choices and all(isinstance(choice, Ref) and not choice.call for choice in choices):
+            # A table of classes, from which a setting picks one.
+            return join(choices, key.tags)
+        return derived(owner, key, *choices[:8])
 
     def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
         scope = Scope(self.scope.path, self.scope.file, self.scope, method=self.scope.method)
@@ -269,7 +274,6 @@ class Expressions(Calls):
             case ast.Starred():
                 self.assign(target.value, derived(value))
             case ast.Attribute():
-                self.trace.assigned.add(target.attr)
                 for owner in options(self.evaluate(target.value)):
                     self._set_attribute(owner, target.attr, value, self.place(target, target.attr))
             case ast.Subscript():
@@ -278,6 +282,8 @@ class Expressions(Calls):
                     self._set_item(owner, key, value, self.place(target))
 
     def _set_attribute(self, owner: Value, name: str, value: Value, place: Place) -> None:
+        if may_be_foreign(owner):
+            self.trace.assigned.add(name)
         if isinstance(owner, Instance | Module | Class):
             names = owner.attributes if isinstance(owner, Instance) else owner.scope.names
             names[name] = self.overwrite(names.get(name), value)

@@ -26,6 +26,7 @@ from smrun.script.walk.values import (
     constant,
     derived,
     from_data,
+    may_be_foreign,
     path_of,
     softened,
     text_of,
@@ -105,7 +106,8 @@ def _hasattr(state: State, call: Call, values: list[Value]) -> None:
 
 def _setattr(state: State, call: Call, values: list[Value]) -> None:
     if len(values) == 3:
-        state.trace.assigned.add(str(constant(values[1], "?")))
+        if may_be_foreign(values[0]):
+            state.trace.assigned.add(str(constant(values[1], "?")))
         if isinstance(values[0], Instance):
             name, attributes = constant(values[1]), values[0].attributes
             attributes |= {name: values[2]} if name else dict.fromkeys(attributes, Unknown())
@@ -161,6 +163,14 @@ def _spawn(state: State, call: Call, values: list[Value]) -> None:
         state.call(worker or Unknown(), arguments, call.place)
 
 
+def _partial(state: State, call: Call, values: list[Value]) -> Value:
+    """It is made to be called, with these arguments and perhaps more."""
+    with state.inside(state.context.within(Reach.CALLBACK, repeats=True)):
+        arguments = Arguments(values[1:], call.arguments.keywords, open=True)
+        state.call(values[0] if values else Unknown(), arguments, call.place)
+    return Unknown()
+
+
 def _run_main(state: State, call: Call, values: list[Value]) -> None:
     """Fire and Typer fill a function's parameters from the command line."""
     if not values:
@@ -192,6 +202,7 @@ _MODELS: dict[str, Model] = {
     "builtins.getattr": _getattr,
     "builtins.hasattr": _hasattr,
     "builtins.setattr": _setattr,
+    "functools.partial": _partial,
     "os.path.join": _joined_path,
     "os.path.dirname": _folder,
     "importlib.import_module": _import,

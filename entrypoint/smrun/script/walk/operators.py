@@ -16,6 +16,7 @@ from smrun.script.walk.values import (
     Table,
     Unknown,
     Value,
+    constant,
     constants,
     derived,
     join,
@@ -163,7 +164,7 @@ def compared(op: ast.cmpop, left: Value, right: Value) -> Value:
             right = Const(members, soft=True)
         elif len(members) == len(right.items):
             right = Const(members, any(isinstance(item, Const) and item.soft for item in right.items))
-    if isinstance(op, ast.Is | ast.IsNot) and isinstance(right, Const) and right.value is None:
-        if not isinstance(left, Const | Unknown | Ref):
-            return Const(isinstance(op, ast.IsNot), soft=True)
+    is_object = not isinstance(left, Const | Unknown | Ref)
+    if isinstance(op, ast.Is | ast.IsNot) and is_object and constant(right, "") is None:
+        return Const(isinstance(op, ast.IsNot), soft=True)
     return computed(_OPERATORS[type(op)], [left, right])

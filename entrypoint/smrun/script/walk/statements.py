@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from smrun.script.walk import operators
 from smrun.script.walk.calls import PLAIN_DECORATORS
 from smrun.script.walk.expressions import Expressions
-from smrun.script.walk.state import Exit
+from smrun.script.walk.state import Exit, contents
 from smrun.script.walk.values import (
     Class,
     Const,
@@ -28,6 +28,7 @@ from smrun.script.walk.values import (
 )
 
 _LONGEST_UNROLLED = 64
+_JUMPS = (ast.For, ast.While, ast.Break, ast.Return)
 _ENDINGS = {"sys.exit()", "builtins.exit()", "builtins.quit()", "os._exit()"}
 _CATCH_ALL = {"Exception", "BaseException"}
 _UNRELATED_ERRORS = {"KeyboardInterrupt", "SystemExit", "StopIteration", "OutOfMemoryError"}
@@ -36,6 +37,10 @@ _UNRELATED_ERRORS = {"KeyboardInterrupt", "SystemExit", "StopIteration", "OutOfM
 def _gives_up(handler: ast.ExceptHandler) -> bool:
     last = handler.body[-1]
     return isinstance(last, ast.Raise) or (isinstance(last, ast.Expr) and "exit(" in ast.unparse(last))
+
+
+def _bails_out(last: ast.stmt) -> bool:
+    return isinstance(last, ast.Return) and isinstance(last.value, ast.Constant | None)
 
 
 def _guards(handlers: list[ast.ExceptHandler]) -> Tags:
@@ -154,30 +159,32 @@ class Statements(Expressions):
         endings = self._fork(paths, test.tags)
         if all(endings):
             return "jump" if "jump" in endings else endings[0]
-        for ending, (rest, _) in zip(endings, reversed(paths), strict=True):
-            if ending in ("raise", "exit"):
-                self.context = replace(
-                    self.context, ranks=rest.ranks if ending == "exit" else self.context.ranks
-                )
-            elif ending:
+        for ending, (_, block), (rest, _) in zip(endings, paths, reversed(paths), strict=True):
+            if ending == "exit" or (ending == "return" and _bails_out(block[-1])):
+                # What follows is the usual way, though perhaps only for some ranks or versions.
+                guards = self.context.guards | (rest.guards & {"launcher", "version"})
+                self.context = replace(self.context, guards=guards, ranks=rest.ranks, nested=True)
+            elif ending in ("return", "jump"):
                 self.context = rest
         return None
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         source = None if isinstance(node, ast.While) else self.evaluate(node.iter)
-        plain = isinstance(source, Items) and not source.open and len(source.items) <= _LONGEST_UNROLLED
-        if isinstance(node, ast.For) and isinstance(source, Items) and plain and len(node.body) <= 3:
-            if not any(isinstance(part, ast.For | ast.While | ast.Break) for part in _parts(node.body)):
-                for item in list(source.items):
-                    self.assign(node.target, item)
-                    with self.inside(self.context.within()):
-                        self.run(node.body)
-                return
+        parts = [part for statement in node.body for part in ast.walk(statement)]
+        self.step(len(parts) // 8)
+        simple = len(node.body) <= 3 and not any(isinstance(part, _JUMPS) for part in parts)
+        known = isinstance(source, Items) and not source.open and len(source.items) <= _LONGEST_UNROLLED
+        if isinstance(node, ast.For) and source and known and simple:
+            # Such as a loop that declares arguments, or copies settings.
+            for item in list(contents(source)):
+                self.assign(node.target, item)
+                with self.inside(self.context.within()):
+                    self.run(node.body)
+            return
         names = self.scope.names
-        for part in _parts(node.body):
-            if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                if isinstance(names.get(part.id), Const):
-                    names[part.id] = Unknown()
+        for name in (part for part in parts if isinstance(part, ast.Name)):
+            if isinstance(name.ctx, ast.Store) and isinstance(names.get(name.id), Const):
+                names[name.id] = Unknown()
         if isinstance(node, ast.While):
             self.evaluate(node.test)
         elif source:
@@ -246,7 +253,3 @@ class Statements(Expressions):
         if any(path_of(decorator) == "hydra.main()" for decorator in decorators):
             value.decorators += ("hydra.main",)
         self.bind(node.name, value)
-
-
-def _parts(block: list[ast.stmt]) -> list[ast.AST]:
-    return [part for statement in block for part in ast.walk(statement)]

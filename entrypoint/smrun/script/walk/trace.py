@@ -84,7 +84,7 @@ class Trace(Struct, eq=False):
     # Variables that it reads with no default, and those that it sets (`?` for one of unknown name).
     needs: list[Use] = field(default_factory=list)
     exports: dict[str, Entry] = field(default_factory=dict)
-    # Attribute names that it assigns anywhere, and so may add to a library's objects.
+    # Attribute names that it may add to a library's objects; `?` for one that is unknown.
     assigned: set[str] = field(default_factory=set)
     # Attribute names that it asks `hasattr` about.
     probed: set[str] = field(default_factory=set)
@@ -99,7 +99,7 @@ class Trace(Struct, eq=False):
 
     def locate(self, name: str) -> Path:
         """Where a path that the job would open is now."""
-        if match := re.fullmatch(r"/opt/ml/input/data/([^/]+)/*(.*)", name):
-            if folder := self.given.environ.get(f"SM_CHANNEL_{match[1].upper()}"):
-                return Path(folder, match[2])
+        match = re.fullmatch(r"/opt/ml/input/data/([^/]+)/*(.*)", name)
+        if match and (folder := self.given.environ.get(f"SM_CHANNEL_{match[1].upper()}")):
+            return Path(folder, match[2])
         return self.sources.code_dir / name.removeprefix("/opt/ml/code/")

@@ -225,6 +225,13 @@ def path_of(value: Value | None) -> str:
     return value.path if isinstance(value, Ref) else ""
 
 
+def may_be_foreign(value: Value) -> bool:
+    """It may be a library's object, or one of a class that derives from a library's."""
+    if isinstance(value, Instance):
+        return value.cls is not None and bool(value.cls.foreign_bases())
+    return isinstance(value, Ref | Unknown | Class | Either)
+
+
 def options(value: Value) -> tuple[Value, ...]:
     return value.options if isinstance(value, Either) else (value,)
 
