@@ -1,21 +1,17 @@
 """Runs and builds images, for the tests of the image itself and of what drives it."""
 
 import contextlib
-import http.server
 import os
 import shutil
 import socket
-import ssl
 import subprocess
-import threading
 import uuid
-from functools import cache, partial
 
 import pytest
 
+from support.containers import IMAGE
 from support.jobs import ROOT
 
-IMAGE = os.environ.get("SMRUN_TEST_IMAGE", "smrun:latest")
 ENVS = ROOT / ".envs"
 BUILD_FILES = (".dockerignore", "Dockerfile", "LICENSE", "README.md", "pyproject.toml")
 BUILD_FOLDERS = ("constraints", "docker", "entrypoint")
@@ -43,16 +39,6 @@ def unique(prefix):
     return f"{prefix}-{uuid.uuid4().hex[:10]}"
 
 
-@cache
-def _has_image():
-    return shutil.which("docker") and run("docker", "image", "inspect", IMAGE, check=False).returncode == 0
-
-
-def require_image():
-    if not _has_image():
-        pytest.skip(f"there is no image {IMAGE}: run `make image`")
-
-
 def tool(environment, name):
     path = ENVS / environment / "bin" / name
     if not path.exists():
@@ -74,14 +60,6 @@ def in_image(*command, image=IMAGE, options=(), check=True):
         return run("docker", "run", "--name", name, *network, *options, image, *command, check=check)
     finally:
         run("docker", "rm", "--force", name, check=False)
-
-
-def package_index_options():
-    """Lets pip in a container reach the index that pip reaches here."""
-    bundle = ssl.get_default_verify_paths().cafile
-    trust = ("--volume", f"{bundle}:/ca.pem:ro", "--env", "PIP_CERT=/ca.pem") if bundle else ()
-    names = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "https_proxy", "HTTPS_PROXY")
-    return ("--network", "host", *trust, *(word for name in names for word in ("--env", name)))
 
 
 @contextlib.contextmanager
@@ -116,13 +94,20 @@ def free_port():
 
 @contextlib.contextmanager
 def serving(folder):
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    """An HTTP server in a container, which a build reaches on its usual network.
+
+    The host's loopback would take `--network host`, and with that option no cached layer matches.
+    """
+    name = unique("smrun-test")
+    server = ("python", "-m", "http.server", "--directory", "/files", "8000")
+    run("docker", "run", "--detach", "--name", name, "--volume", f"{folder}:/files:ro", IMAGE, *server)
+    try:
+        patient = ("--retry", "60", "--retry-delay", "1", "--retry-connrefused", "--noproxy", "*")
+        run("docker", "exec", name, "curl", "--fail", "--silent", *patient, "http://127.0.0.1:8000")
+        address = run("docker", "inspect", "--format", "{{.NetworkSettings.Networks.bridge.IPAddress}}", name)
+        yield f"http://{address.stdout.strip()}:8000"
+    finally:
+        run("docker", "rm", "--force", name)
 
 
 def code_block(page, language, containing):
