@@ -117,7 +117,7 @@ def count(facts: Installed) -> Result:
         _doom(facts),
         f"torch sees {counted(build.gpus, 'GPU')}" + (build.cuda_error and f": {brief(build.cuda_error)}"),
         f"the {expected} that NVML shows",
-        f"Keep other copies of libcuda.so out of LD_LIBRARY_PATH. Otherwise: {REPLACE_HOST}",
+        f"Keep other copies of libcuda.so out of LD_LIBRARY_PATH. {REPLACE_HOST}",
     )
 
 

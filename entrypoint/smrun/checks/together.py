@@ -110,11 +110,12 @@ def _remedy(conclusion: Conclusion) -> str:
     seen = conclusion.seen.lower()
     if "/dev/shm" in seen or "shared memory" in seen:
         return "Start the container with --shm-size=2g (shm_size in local mode's container_config)."
-    if "interface" in seen or "find address for" in seen or "ifname" in seen:
-        return "Remove NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME from the job's environment."
+    # gloo names the address that a peer gave it, which is a loopback one when that peer chose `lo`.
+    if any(sign in seen for sign in ("interface", "find address for", "remote=[127.0.0.1]")):
+        return "Remove NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, or name the interface between the hosts."
     if conclusion.alone or "wrong values" in seen:
-        return f"Remove any NCCL_*, GLOO_* and FI_* variables that the job sets. Otherwise: {REPLACE_HOST}"
-    return f"{_OPEN_UP} If it does: {REPLACE_HOST}"
+        return f"Remove any NCCL_*, GLOO_* and FI_* variables that the job sets. {REPLACE_HOST}"
+    return f"{_OPEN_UP} If it already does, run the job again to get other hosts."
 
 
 @RULES.check(
