@@ -18,7 +18,7 @@ session = LocalSession(
         "SageMaker": {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}},
     },
 )
-session.config = {"local": {"local_code": True}}
+session.config = {"local": {"local_code": True, "container_config": {"shm_size": "2g"}}}
 
 estimator = PyTorch(
     image_uri=sys.argv[1] if len(sys.argv) > 1 else "smrun:latest",
