@@ -4,13 +4,16 @@ import contextlib
 import os
 import stat
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from smrun.base import log
 from smrun.base.errors import JobError
-from smrun.base.secrets import mask, mask_data
+from smrun.base.secrets import MASK, is_secret_name, mask
 from smrun.base.text import MIB, read_text
+from smrun.diagnose.reason import ESCAPES
 from smrun.report.model import FORMAT_VERSION, Report
 
 _RESERVE = ".smrun-reserve"
@@ -79,16 +82,43 @@ def _publish(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _cleaned(data: Any, name: str = "") -> Any:
+    """Masked, and without what JSON or a page cannot hold: colour codes, and a file name's undecodable bytes."""
+    if isinstance(data, str):
+        text = mask(ESCAPES.sub("", mask(data))).encode(errors="replace").decode()
+        return MASK if text and is_secret_name(name) else text
+    if isinstance(data, dict):
+        return {_cleaned(str(key)): _cleaned(value, str(key)) for key, value in data.items()}
+    return [_cleaned(item) for item in data] if isinstance(data, list | tuple) else data
+
+
+def _masked(report: Report) -> Report:
+    """The samples hold only numbers, and are nearly all of a large report. A package's name marks no secret."""
+    plain = msgspec.to_builtins(replace(report, usage=[], versions={}), enc_hook=str)
+    versions = {name: _cleaned(version) for name, version in report.versions.items()}
+    return replace(msgspec.convert(_cleaned(plain), Report), usage=report.usage, versions=versions)
+
+
+def _page(report: Report) -> bytes:
+    from smrun.report.page import render
+
+    return render(report).encode()
+
+
 def preload() -> None:
     """Does the slow part of `write_report` ahead of time. It may run in a thread."""
+    with contextlib.suppress(Exception):
+        from smrun.report.page import template
+
+        template()
 
 
 def write_report(folder: Path, report: Report) -> None:
     """Writes report.json and report.html."""
     try:
-        _publish(
-            folder / "report.json", msgspec.json.encode(mask_data(msgspec.to_builtins(report, enc_hook=str)))
-        )
+        masked = _masked(report)
+        _publish(folder / "report.json", msgspec.json.encode(masked))
+        _publish(folder / "report.html", _page(masked))
     except Exception as error:  # A report must never change how the job ends.
         log.warn(f"Cannot write the report in {folder}: {error}.")
 

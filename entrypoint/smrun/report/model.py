@@ -8,6 +8,8 @@ from smrun.base.records import Check, Finding
 from smrun.diagnose.model import Verdict
 
 FORMAT_VERSION = 1
+# The event from which the timeline shows a host as running.
+SCRIPT_STARTED = "started the script"
 
 
 class Event(Struct, frozen=True):
