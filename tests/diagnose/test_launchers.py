@@ -93,4 +93,4 @@ def test_an_index_that_does_not_answer(tmp_path, installer):
     }[installer]
     index = f"--index-url=http://127.0.0.1:{free_port()}/simple"
     assert explained(tmp_path, *command, index, "absent", UV_HTTP_RETRIES="0").cause == "no-internet"
-    assert explained(tmp_path, *command, "--no-index", "absent").cause == "requirements-failed"
+    assert explained(tmp_path, *command, "--no-index", "absent").cause == "bad-requirements"

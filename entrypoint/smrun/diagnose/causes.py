@@ -37,7 +37,7 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Cause(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     meaning: str
-    fix: str
+    fix: str = ""
     secondary: bool = False
     curable: bool = False
     rules: tuple[Rule, ...] = msgspec.field(default=(), name="rule")
@@ -72,6 +72,15 @@ def hint_patterns() -> list[tuple[str, re.Pattern[str]]]:
     return [(pattern, _compiled(pattern)) for pattern in sorted(patterns)]
 
 
+def _instead(name: str, error: Error) -> str:
+    """What took a name's place. Lightning's Trainer and the Hugging Face one differ only in their stacks."""
+    from smrun.script.library.renamed import RENAMED
+
+    lightning = "lightning" in error.text or "lightning/" in error.stack
+    packages = (names for package, names in RENAMED.items() if (package == "lightning") == lightning)
+    return next((names[name] for names in packages if name in names), "")
+
+
 def _apply(cause: Cause, rule: Rule, error: Error, hints: Mapping[str, str]) -> Match | None:
     hint = next((hints[pattern] for pattern in rule.after if pattern in hints), "")
     if (rule.after and not hint) or rule.raised_by not in ("", error.raised_by):
@@ -81,6 +90,8 @@ def _apply(cause: Cause, rule: Rule, error: Error, hints: Mapping[str, str]) -> 
         return None
     groups = found.groupdict()
     fix = re.sub(r"\{(\w+)\}", lambda field: groups.get(field[1]) or field[0], rule.fix or cause.fix)
+    if cause.name == "removed-api" and (instead := _instead(groups.get("name") or "", error)):
+        fix = f"{groups['name']} is gone. {instead}. `smrun check` lists all such places."
     return Match(cause, fix, hint)
 
 

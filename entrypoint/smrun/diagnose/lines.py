@@ -21,7 +21,7 @@ _MARGIN = re.compile(
     r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?(?: {1,4}\| |[ \t])"
     r"|\d{13}(?: {1,4}\| |[ \t,]))?"
     # A log stream's name, or the label of Docker Compose or of `smrun run`.
-    rf"(?:(?:[\w-]{{1,80}}/|\[)?{_HOST}(?:-\w{{1,13}}){{0,2}}(?:\] | {{0,12}}\| ?|(?<=\d{{9}})[ \t]))?"
+    rf"(?:(?:[\w-]{{1,80}}[/-]|\[)?{_HOST}(?:-\w{{1,13}}){{0,2}}(?:\] | {{0,12}}\| ?|(?<=\d{{9}})[ \t]))?"
 )
 _MPI_TAG = re.compile(
     r"\[\d{1,9},(?:mpirank:)?(?P<rank>\d{1,6})(?:,(?P<host>[\w.-]{1,64}))?\] ?<std(?:err|out)>:"
@@ -81,6 +81,8 @@ def _by_label(text: str, source: Origin) -> Iterator[Line]:
 
 
 def _lines(text: str, source: Origin) -> Iterator[Line]:
+    # The stock toolkit repeats the error in quotes, and FailureReason has it in the middle of a line.
+    text = text.replace('ErrorMessage "', "\n")
     for piece in _by_label(_QUOTED_RETURN.sub(r"\\r", text), source):
         parts = re.split("[\r\n]", piece.text)
         for number, part in enumerate(parts, 1):

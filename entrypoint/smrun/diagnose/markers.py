@@ -18,7 +18,8 @@ WORDS = (
         "of memory",
         "Successfully installed",
     ),
-    *("watchdog", "symbol", "Could not", "corrupt", "free()", "malloc()", "Key '"),
+    *("watchdog", "symbol", "Could not", "corrupt", "free()", "malloc()", "Xid", "FI_EFA"),
+    *("ssh:", "ORTE", "slots", "what():", "memory allocation", "Heartbeat", "Libfabric", "unbound", "bus."),
 )
 NOTABLE = re.compile("|".join(map(re.escape, WORDS)))
 

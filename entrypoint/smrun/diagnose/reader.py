@@ -32,7 +32,6 @@ _RELAYED = (
 )
 _RELAYED_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,6})")
 _IN_MESSAGE = re.compile(r"\bRank (\d{1,6})\]")
-_TOOLKIT = re.compile(r'^ErrorMessage "|^ (?=[\w.]{1,120}: )')
 
 _Key = tuple[Origin, int | None]
 
@@ -130,7 +129,7 @@ class Reader:
         self._start(line)
 
     def _start(self, line: Line) -> None:
-        text, key = _TOOLKIT.sub("", line.text), (line.source, line.label)
+        text, key = line.text, (line.source, line.label)
         pure = self._pure or line.label is not None
         reading: Traceback | Dump
         if dump := DUMP.search(text):

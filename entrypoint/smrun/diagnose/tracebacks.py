@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from smrun.diagnose import markers
 from smrun.diagnose.frames import package_of, user_frame
+from smrun.diagnose.lines import cut
 from smrun.diagnose.model import Frame
 
 _MOST_FRAMES = 120
 _MOST_ERRORS = 8
-_MOST_MESSAGE = 8192
 _MOST_STRAY_LINES = 40
 
 HEADER = re.compile(r"Traceback \(most recent call last\)")
@@ -58,8 +58,8 @@ class Error(Struct, kw_only=True):
 def raised(text: str) -> Error | None:
     """The exception that a line states, when its name leaves no doubt."""
     found = _RAISED.match(text)
-    # `ncclSystemError: ...` is a further line of torch's message.
-    if found and _USUAL_NAME.search(found[2]) and found[3] and not found[2][0].islower():
+    # `ncclSystemError: ...` and `Error: ...` are further lines of torch's message.
+    if found and _USUAL_NAME.search(found[2]) and found[3] and not re.match("nccl|Error$", found[1]):
         return Error(text=text, type=found[2])
     return None
 
@@ -192,8 +192,8 @@ class Traceback:
             return False
         elif markers.CHATTER.search(text) or (not self._pure and markers.PROGRESS.match(text)):
             self._state = "after" if not self._pure or text.startswith("[") else self._state
-        if self._state == "message" and len(error.text) < _MOST_MESSAGE:
-            error.text += "\n" + text
+        if self._state == "message":
+            error.text = cut(f"{error.text}\n{text}")
         self._stray += not self._pure
         return self._stray < _MOST_STRAY_LINES
 

@@ -43,7 +43,7 @@ def _archive_is_whole(path: Path, size: int) -> bool:
     start = read(path, 4)
     if start == _ZIP_START:
         return size > _END_RECORD and read(path, 4, size - _END_RECORD) == _ZIP_END
-    # Other formats, such as that of torch before 1.6, have no end mark. Zeros are space that was never written.
+    # Other formats, as of torch before 1.6, have no end mark. Zeros are space that was never written.
     return not _ZIP_START.startswith(start) and any(start)
 
 
@@ -86,7 +86,7 @@ def problem_with(path: Path, least: int = 0) -> str:
 
 
 def _shard_sizes(metadata: bytes) -> dict[str, int]:
-    """Each item's record holds its file's name, an offset and a length, in that order. This runs no opcode."""
+    """An item's record holds its file's name, an offset and a length, in that order. No opcode is run."""
     sizes: dict[str, int] = {}
     memo: list[object] = []
     value: object = None
@@ -106,7 +106,7 @@ def _shard_sizes(metadata: bytes) -> dict[str, int]:
 
 
 def shards_named_by(path: Path) -> dict[str, int]:
-    """The files that an index of weights or a distributed checkpoint's metadata names, with their least sizes."""
+    """The files that an index or a distributed checkpoint's metadata names, with their least sizes."""
     try:
         data = read(path, _LARGEST_INDEX)
         if path.suffix == ".json":
@@ -121,7 +121,7 @@ def shards_named_by(path: Path) -> dict[str, int]:
 
 
 def saved_by(path: Path) -> tuple[Kind | None, int | None]:
-    """Who saved a loose file, if torch did at all; and the step, which Lightning puts among the first bytes."""
+    """Who saved a loose file, if torch did; and the step, which Lightning puts among the first bytes."""
     try:
         head = read(path, 4096)
     except OSError:

@@ -122,7 +122,7 @@ def _missing(folder: Folder, kind: Kind) -> Iterator[str]:
             yield "latest"
         if not folder.tag and not any(each.has(_WEIGHTS) for each in (folder, *folder.parts)):
             yield "the model"
-        # With save_only_model there is none of these; with only some, the Trainer silently resets the optimizer.
+        # save_only_model writes none of these; given only some, the Trainer silently resets the optimizer.
         if (
             "training_args.bin" in folder.files
             and not folder.tag
