@@ -60,7 +60,12 @@ def test_channels_and_a_source_folder(run, tmp_path):
 
 
 def test_a_secret_hyperparameter_is_masked(run):
-    script = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--password', type=int)\np.parse_args()"
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--password", type=int)
+        parser.parse_args()
+    """
     code, output = run(script, "--hyperparameter", "password=" + "opensesame" * 9)
     assert code == 1
     assert "opensesame" not in output

@@ -8,6 +8,11 @@ from support.scripts import write
 DIST = "import os, json, torch\nimport torch.distributed as dist\n"
 HF = "from transformers import AutoModel, Trainer, TrainingArguments\nimport os, argparse, torch\n"
 PL = "import lightning as L\n"
+OPTIONAL = f"""{DIST}import argparse
+p = argparse.ArgumentParser()
+p.add_argument("--ddp", action="store_true")
+args = p.parse_args()
+"""
 GROUP = {"process_group", "group_from_env"}
 FREE = {"lightning", "lightning_devices_free", "lightning_nodes_free"}
 
@@ -54,6 +59,10 @@ def traits(folder, files, hyperparameters=None, program="train.py"):
             + "import click\n@click.command()\ndef go(on=False):\n  if on: dist.init_process_group()\ngo()",
             GROUP,
         ),
+        (OPTIONAL + "if args.ddp: dist.init_process_group()", set()),
+        (OPTIONAL + "vars(args).update(load())\nif args.ddp: dist.init_process_group()", GROUP),
+        (OPTIONAL + "p.set_defaults(**load())\nif p.parse_args().ddp: dist.init_process_group()", GROUP),
+        (DIST + "os.environ.setdefault('LOCAL_RANK', '0')\nload().to(int(os.environ['LOCAL_RANK']))", set()),
         ("import deepspeed\ndeepspeed.initialize()", {"process_group"}),
         ("from torch.multiprocessing import spawn as go\ngo(print)", {"starts_workers"}),
         (
@@ -107,8 +116,7 @@ def traits(folder, files, hyperparameters=None, program="train.py"):
             set(),
         ),
         (
-            HF
-            + "AutoModel.from_pretrained('judge', device_map='auto')\nTrainer(AutoModel.from_pretrained('m'))",
+            HF + "AutoModel.from_pretrained('j', device_map='auto')\nTrainer(AutoModel.from_pretrained('m'))",
             {"trainer"},
         ),
         ("from trl import SFTTrainer\nSFTTrainer('gpt2')", {"trainer", "spread_model"}),

@@ -14,6 +14,7 @@ def test_no_checkpoint(tmp_path):
 trainer = Trainer()
 trainer.train(resume_from_checkpoint=True)  # !no-checkpoint
 trainer.train(resume_from_checkpoint=last_checkpoint())
+trainer.train(os.path.isdir("/opt/ml/checkpoints"))  # !no-checkpoint
 if os.listdir("/opt/ml/checkpoints"):
     trainer.train(resume_from_checkpoint=True)
 try:
@@ -108,7 +109,8 @@ def test_missing_hyperparameter(tmp_path):
 def test_hyperparameters_for_a_librarys_dataclass(tmp_path):
     script = """
         from transformers import HfArgumentParser, TrainingArguments
-        HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()  # !unknown-hyperparameter !gpu-feature
+        parser = HfArgumentParser(TrainingArguments)
+        parser.parse_args_into_dataclasses()  # !unknown-hyperparameter !gpu-feature
     """
     given = {"evaluation_strategy": "no", "learning-rate": 1e-4, "bf16": True, "fsdp": "full_shard auto_wrap"}
     findings = assert_marked(
@@ -157,14 +159,18 @@ def test_settings_in_a_yaml_file(tmp_path, name):
     [
         "parse_json_file(os.path.join(os.path.dirname(__file__), 'a.json'))",
         "parse_dict(json.load(open('a.json')))",
+        "parse_dict(json.loads(pathlib.Path(sys.argv[2]).read_text()))",
     ],
 )
 def test_settings_in_a_json_file(tmp_path, parse):
     files = {
-        "train.py": f"import json, os, transformers as t\nt.HfArgumentParser([t.TrainingArguments]).{parse}",
+        "train.py": f"""
+            import json, os, pathlib, sys, transformers
+            transformers.HfArgumentParser([transformers.TrainingArguments]).{parse}
+        """,
         "a.json": b'\xef\xbb\xbf{\r\n "seed": 1,\r\n "logging_dir": "x"\r\n}',
     }
-    [finding] = findings_in(tmp_path, files)
+    [finding] = findings_in(tmp_path, files, hyperparameters={"file": "a.json"})
     assert (finding.rule, finding.status, finding.file, finding.line) == (
         "unknown-setting",
         "fail",

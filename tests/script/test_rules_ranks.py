@@ -39,6 +39,7 @@ def test_one_device_for_all_matters_only_with_several_ranks_on_a_host(tmp_path, 
         "def rank(): return dist.get_rank() if dist.is_initialized() else 0\nload().cuda(rank())",
         "torch.nn.parallel.DistributedDataParallel(load(), device_ids=[dist.get_rank()])",
         "AutoModel.from_pretrained('m', device_map={'': accelerate.PartialState().process_index})",
+        "r = int(os.environ['SM_CURRENT_HOST'][5:]) - 1\ndist.init_process_group(rank=r)\nload().cuda(r)",
         "class A:\n  def __init__(self, gpu): self.gpu = gpu\na = A(dist.get_rank())\nload().to(a.gpu)",
     ],
 )
@@ -73,8 +74,8 @@ def test_right_uses_of_ranks(tmp_path, script):
     "script",
     [
         "if dist.get_rank() == 0:\n  dist.barrier()",
-        "def mean(x): dist.all_reduce(x)  # !lone-collective\nif not dist.get_rank() and input():\n  mean(1)\n#",
-        "def save():\n  if dist.get_rank() != 0:\n    return\n  dist.barrier()  # !lone-collective\nsave()\n#",
+        "def mean(x): dist.all_reduce(x)  # !lone-collective\nif not dist.get_rank() and a:\n  mean(1)\n#",
+        "def save():\n  if dist.get_rank(): return\n  dist.barrier()  # !lone-collective\nsave()\n#",
         "a = accelerate.Accelerator()\nif a.is_main_process:\n  a.gather(1)",
         "main = int(os.environ['RANK']) == 0\nif main:\n  Trainer().evaluate()",
         "t = Trainer(args=TrainingArguments(fsdp=True))\nif t.is_world_process_zero():\n  t.save_model()",

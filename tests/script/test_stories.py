@@ -24,7 +24,9 @@ env.world_size = lambda: int(os.environ["WORLD_SIZE"])
 env.global_rank = lambda: int(os.environ["RANK"])
 strategy = FSDPStrategy(cluster_environment=env, process_group_backend="smddp")  # !smddp-fsdp
 quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")  # !fsdp-quantization
-model = AutoModelForCausalLM.from_pretrained("m", quantization_config=quantized, device_map="auto")  # !device-map
+model = AutoModelForCausalLM.from_pretrained(
+    "m", quantization_config=quantized, device_map="auto"  # !device-map
+)
 arguments = TrainingArguments(
     output_dir="/opt/ml/checkpoints",
     overwrite_output_dir=True,  # !unknown-keyword
@@ -49,7 +51,8 @@ LIGHTNING_FSDP_IN_PARTS = {
             def __init__(self, args):
                 self.train = args.train
                 self.model = models.load(args.model, args.device_map)
-                fsdp = L.pytorch.strategies.FSDPStrategy(process_group_backend=settings.BACKEND)  # !smddp-fsdp
+                strategies = L.pytorch.strategies
+                fsdp = strategies.FSDPStrategy(process_group_backend=settings.BACKEND)  # !smddp-fsdp
                 self.trainer = L.Trainer(strategy=fsdp, args=settings.make(args))  # !unknown-keyword
 
             def run(self, resume=True):

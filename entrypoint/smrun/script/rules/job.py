@@ -14,6 +14,7 @@ from smrun.script.walk.trace import Trace
 from smrun.script.walk.values import Call, Const, Reach, constant, constants, text_of
 
 _CHANNEL_PATH = re.compile(r"/opt/ml/input/data/([\w.-]+)(?:/.*)?")
+_TRAINS = rf"(?:{usage.TRAINER}|{LIGHTNING}Trainer)\(\)\.train|\?\.train"
 _OPENS_DATA = (
     r"builtins\.open|os\.(?:listdir|scandir)|pandas\.read_\w+|numpy\.load\w*|torch\.load|datasets\.load_\w+"
     rf"|datasets{IN}load_from_disk|torchvision{IN}ImageFolder|{usage.FROM_PRETRAINED}"
@@ -36,19 +37,16 @@ def no_checkpoint(case: Case) -> Mistakes:
         "Pass resume_from_checkpoint=get_last_checkpoint(output_dir) to train(); it is in "
         "transformers.trainer_utils, and gives None for an empty folder"
     )
-    resumes = [
-        (call.place_of("resume_from_checkpoint"), call)
-        for call in case.trace.calls_to(rf"(?:{usage.TRAINER}|{LIGHTNING}Trainer)\(\)\.train|\?\.train")
-        if constant(call.get("resume_from_checkpoint", None if call.path[0] == "?" else 0)) is True
-    ]
-    for place, call in resumes:
-        if call.context.expected and not _holds_checkpoint(case):
+    for call in case.trace.calls_to(_TRAINS):
+        # On an object of unknown class, a bare `train(True)` is a module's.
+        resume = call.get("resume_from_checkpoint", None if call.path.startswith("?") else 0)
+        if constant(resume) is True and call.context.expected and not _holds_checkpoint(case):
+            place = call.place_of("resume_from_checkpoint")
             empty = "it has none" if case.setting.checkpoints_present is False else "a first run has none"
             yield Mistake(
                 place, f"resume_from_checkpoint=True fails when there is no checkpoint, and {empty}", fix
             )
-    trains = case.trace.calls_to(r".*\.train")
-    passed = any(call.get("resume_from_checkpoint") or call.arguments.positional for call in trains)
+    passed = any(call.get("resume_from_checkpoint", 0) for call in case.trace.calls_to(_TRAINS))
     for call, _, entry in case.settings(TRAINING_ARGUMENTS, "resume_from_checkpoint"):
         if constant(entry.value) is True and not passed and not call.parsed:
             message = (

@@ -44,7 +44,9 @@ def _sharing_a_host(case: Case, context: Context) -> Status | None:
         return None
     if ranks is None:
         return None if not case.launched and setting.instance_type else "warn"
-    return severity(context) if ranks > 1 else None
+    # Otherwise it gets its ranks only from a `distribution` that we were not told of.
+    started = case.launched or context.spawned or case.script.first("lightning")
+    return None if ranks <= 1 else severity(context) if started else "warn"
 
 
 def _one_gpu_each(case: Case) -> bool:

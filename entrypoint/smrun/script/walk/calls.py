@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from smrun.script.model import Place
-from smrun.script.walk import known
+from smrun.script.walk import containers, known
 from smrun.script.walk.environment import meaning
 from smrun.script.walk.options import own_fields
 from smrun.script.walk.parsers import PARSER, new_parser, parser_method
@@ -122,15 +122,15 @@ class Calls(State):
         if isinstance(owner, Parser):
             return parser_method(self, owner, name, arguments, place)
         if isinstance(owner, Table):
-            return known.table_method(self, owner, name, Call(name, arguments, place, self.context))
+            return containers.table_method(self, owner, name, Call(name, arguments, place, self.context))
         if isinstance(owner, Items):
-            return known.list_method(self, owner, name, arguments.positional)
+            return containers.list_method(self, owner, name, arguments.positional)
         if isinstance(owner, Either):
             with self.inside(self._among(owner)):
                 return join(
                     [self.call_method(one, name, arguments, place) for one in owner.options], owner.tags
                 )
-        if result := known.text_method(owner, name, arguments.positional):
+        if result := containers.text_method(owner, name, arguments.positional):
             return result
         callee = self.attribute(owner, name, place)
         if isinstance(callee, Unknown):

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from smrun.job.hyperparameters import as_argument
+from smrun.job.hyperparameters import as_argument, as_arguments
 from smrun.script.model import Place
 from smrun.script.walk.state import State
 from smrun.script.walk.trace import Use
@@ -35,7 +35,7 @@ _TAGS: tuple[tuple[str, Tag], ...] = (
     (r"is_(fsdp|deepspeed\w*)_enabled|parallel_mode|is_torchelastic_launched", "launcher"),
     (r"current_host|hosts", "host"),
     (r"device_count|get_device_(capability|name|properties)|is_\w*(bf16|tf32)\w*|n_gpu", "hardware"),
-    (r"__version__|version\w*|Version|find_spec|hasattr|signature|__dataclass_fields__|fields", "version"),
+    (r"\w*version\w*|Version|find_spec|hasattr|signature|__dataclass_fields__|fields", "version"),
     (r"is_\w+_(available|version|greater\w*)|_\w+_(AVAILABLE|GREATER\w+)|RequirementCache", "version"),
 )
 _ANY_MEANING = re.compile("|".join(rf"(?:^|\.)(?:{ending})$" for ending, _ in (*_ROLES, *_TAGS)))
@@ -60,10 +60,13 @@ def read_variable(state: State, key: Value, default: Value | None, place: Place)
         return Unknown()
     if default is None:
         trace.needs.append(Use(name, place, state.context))
-    if name in trace.exports:
-        return softened(trace.exports[name].value)
+    exported = trace.exports[name].value if name in trace.exports else None
     if name in _VARIABLE_ROLES or _LAUNCHER_VARIABLE.fullmatch(name):
-        return Unknown(_VARIABLE_ROLES.get(name, ""), tags=LAUNCHER)
+        # A constant that the script exports is its stand-in for a run with no launcher.
+        own = exported and "host" in exported.tags
+        return exported if exported and own else Unknown(_VARIABLE_ROLES.get(name, ""), tags=LAUNCHER)
+    if exported:
+        return softened(exported)
     if _HOST_VARIABLE.fullmatch(name):
         return Unknown(tags=HOST)
     if name == "SM_NUM_GPUS":
@@ -82,6 +85,13 @@ def read_variable(state: State, key: Value, default: Value | None, place: Place)
     if name in trace.given.environ:
         return Const(trace.given.environ[name], soft=True)
     return Unknown() if default is None or "?" in trace.exports else softened(default)
+
+
+def argument_at(state: State, index: int) -> Value:
+    """`sys.argv[index]`."""
+    given = state.trace.given.hyperparameters
+    words = [] if given is None or "sys.argv" in state.trace.edits else ["", *as_arguments(given)]
+    return Const(words[index], soft=True) if index and -len(words) < index < len(words) else Unknown()
 
 
 def write_variable(state: State, key: Value, value: Value, place: Place) -> None:

@@ -10,12 +10,13 @@ from smrun.base.errors import JobError
 from smrun.base.text import read_text
 from smrun.script.model import Place
 from smrun.script.walk.trace import Trace
-from smrun.script.walk.values import Entry, Table, Unknown, Value, from_data
+from smrun.script.walk.values import Entry, Ref, Table, Unknown, Value, constant, from_data
 
 # Settings are small; a larger file is data.
 _LARGEST = 128 << 10
 # YAML's aliases can make a small file into a huge tree.
 _MOST_VALUES = 20_000
+_OPENS = re.compile(r"(builtins\.open|pathlib\.Path)\(\)(\.(open|read|read_text|resolve|absolute)\(\))*")
 
 
 def _load(path: Path, text: str) -> Any:
@@ -46,6 +47,19 @@ def _key_lines(text: str) -> dict[str, int]:
         for match in re.finditer(r"""(?:^|[{,])\s*["']?([\w.-]+)["']?\s*:""", line.partition("#")[0]):
             found[match[1]] = min(found.get(match[1], (len(text), 0)), (match.start(1), number))
     return {key: number for key, (_, number) in found.items()}
+
+
+def file_name(value: Value | None) -> str:
+    """The file behind a path, an open file or its text; empty when it is unknown."""
+    while isinstance(value, Ref) and value.call and _OPENS.fullmatch(value.path):
+        call = value.call
+        while call.receiver:
+            call = call.receiver
+        value = (
+            call.get("file", 0) if call.path == "builtins.open" or not call.arguments.positional[1:] else None
+        )
+    name = constant(value)
+    return name if isinstance(name, str) else ""
 
 
 def read_settings(trace: Trace, name: str) -> Value:

@@ -1,13 +1,15 @@
-"""The library functions and the methods of plain data whose result or effect matters to the reader."""
+"""The library functions whose result or effect matters to the reader."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
 from smrun.script.walk import environment
-from smrun.script.walk.files import read_settings
-from smrun.script.walk.operators import computed, concatenated, formatted, role_of
+from smrun.script.walk.containers import table_method
+from smrun.script.walk.files import file_name, read_settings
+from smrun.script.walk.operators import computed, concatenated, role_of
 from smrun.script.walk.state import State, contents
 from smrun.script.walk.values import (
     Arguments,
@@ -32,11 +34,6 @@ from smrun.script.walk.values import (
     text_of,
 )
 
-_TEXT_METHODS = {
-    *("lower", "upper", "casefold", "strip", "lstrip", "rstrip", "split", "rsplit"),
-    *("startswith", "endswith", "removeprefix", "removesuffix"),
-}
-_READERS = {"copy", "count", "get", "index", "items", "keys", "values"}
 Model = Callable[[State, Call, list[Value]], Value | None]
 
 
@@ -77,15 +74,10 @@ def _length(state: State, call: Call, values: list[Value]) -> Value:
 
 
 def _vars(state: State, call: Call, values: list[Value]) -> Value:
-    for instance in values:
-        if isinstance(instance, Instance):
-            # The script may write through the dictionary.
-            instance.attributes = {name: softened(value) for name, value in instance.attributes.items()}
-            entries = instance.attributes.items()
-            return Table(
-                {name: Entry(value, call.place, state.context) for name, value in entries}, open=True
-            )
-    return Unknown()
+    if not (values and isinstance(owner := values[0], Instance)):
+        return Unknown()
+    entries = {name: Entry(value, call.place, state.context) for name, value in owner.attributes.items()}
+    return Table(entries, open=True, owner=owner)
 
 
 def _getattr(state: State, call: Call, values: list[Value]) -> Value | None:
@@ -141,12 +133,10 @@ def _load(state: State, call: Call, values: list[Value]) -> Value:
     source = values[0] if values else Unknown()
     if text_of(source) == "$SM_HPS":
         return environment.all_hyperparameters(state, call.place)
-    if isinstance(source, Ref) and source.call and source.path == "builtins.open()":
-        name = constant(source.call.get("file", 0))
-        if isinstance(name, str) and not name.endswith("resourceconfig.json"):
-            return read_settings(state.trace, name)
-        return Unknown(tags=environment.HOST if name else source.tags)
-    return derived(source)
+    name = file_name(source) if isinstance(source, Ref) else ""
+    if name.endswith("resourceconfig.json"):
+        return Unknown(tags=environment.HOST)
+    return read_settings(state.trace, name) if name else derived(source)
 
 
 def _import(state: State, call: Call, values: list[Value]) -> Value:
@@ -183,6 +173,22 @@ def _run_main(state: State, call: Call, values: list[Value]) -> None:
         state.call(main, Arguments(keywords=keywords, open=True), call.place)
 
 
+def _init_group(state: State, call: Call, values: list[Value]) -> None:
+    """A rank that is worked out from the hosts is the global one, wherever else it is used."""
+    rank = call.get("rank", 4)
+    if isinstance(rank, Unknown) and "host" in rank.tags:
+        rank.role = "rank"
+
+
+def _exists(state: State, call: Call, values: list[Value]) -> Value | None:
+    """SageMaker makes the folder for checkpoints before there is any, so a test of it tells nothing."""
+    folder = str(constant(values[0])).rstrip("/") if values else ""
+    in_job = "TRAINING_JOB_NAME" in state.trace.given.environ
+    if folder == "/opt/ml/checkpoints" and (not in_job or os.path.isdir(folder)):
+        return Const(True, soft=True)
+    return None
+
+
 def _has_gpu(state: State, call: Call, values: list[Value]) -> Value:
     return Const(True, soft=True)
 
@@ -203,12 +209,14 @@ _MODELS: dict[str, Model] = {
     "builtins.hasattr": _hasattr,
     "builtins.setattr": _setattr,
     "functools.partial": _partial,
+    "torch.distributed.init_process_group": _init_group,
     "os.path.join": _joined_path,
     "os.path.dirname": _folder,
     "importlib.import_module": _import,
     "torch.cuda.is_available": _has_gpu,
     **dict.fromkeys(("os.path.abspath", "os.path.realpath", "os.path.expanduser", "shlex.split"), _same),
     **dict.fromkeys(("builtins.globals", "builtins.locals", "builtins.eval"), _everything),
+    **dict.fromkeys(("os.path.exists", "os.path.isdir"), _exists),
     **dict.fromkeys(("os.getenv", "os.environ.get"), _getenv),
     **dict.fromkeys(
         ("os.putenv", "os.environ.setdefault", "os.environ.update", "dotenv.load_dotenv"), _setenv
@@ -231,63 +239,3 @@ def library_call(state: State, call: Call) -> Value | None:
         (one for name, one in _FAMILIES if name.fullmatch(call.path)), None
     )
     return model(state, call, call.arguments.positional) if model else None
-
-
-def table_method(state: State, table: Table, name: str, call: Call) -> Value:
-    values, keywords = call.arguments.positional, call.arguments.keywords
-    key = constant(values[0]) if values else None
-    if name == "update":
-        for source in (*values, Table(dict(keywords), call.arguments.open)):
-            table.open |= not isinstance(source, Table) or source.open
-            for item, entry in source.entries.items() if isinstance(source, Table) else ():
-                old = table.entries.get(item)
-                value = state.overwrite(old.value if old else None, entry.value)
-                context = max(entry.context, state.context, key=lambda context: context.reach)
-                table.entries[item] = Entry(value, entry.place, context)
-            if not isinstance(source, Table):
-                forget_values(table)
-        return Const(None)
-    if name == "copy":
-        return Table(dict(table.entries), table.open)
-    if name == "items":
-        return Items([Items([Const(key), entry.value]) for key, entry in table.entries.items()], table.open)
-    if name in ("get", "pop", "setdefault") and key is not None:
-        default = values[1] if values[1:] else Const(None)
-        if name == "setdefault" and key not in table.entries:
-            state.put(table.entries, key, default, call.place)
-        found = table.entries.pop(key, None) if name == "pop" else table.entries.get(key)
-        return softened(found.value) if found else Unknown() if table.open else softened(default)
-    state.hand_over([table])
-    if name not in _READERS:
-        table.entries, table.open = {}, True
-    return Unknown()
-
-
-def forget_values(table: Table) -> None:
-    """After a write to a key that is unknown, any value may have changed."""
-    table.open = True
-    table.entries = {key: Entry(Unknown(), old.place, old.context) for key, old in table.entries.items()}
-
-
-def list_method(state: State, items: Items, name: str, values: list[Value]) -> Value:
-    if name in ("append", "extend") and values:
-        more = Items(values) if name == "append" else values[0]
-        items.items = [*items.items, *contents(more)][:1000]
-        exact = isinstance(more, Items) and not more.open and not state.context.repeats
-        items.open |= not exact or state.context.reach > Reach.LIKELY
-    elif name not in _READERS:
-        items.open = True
-    return derived(*values, *items.items)
-
-
-def text_method(text: Value, name: str, values: list[Value]) -> Value | None:
-    if isinstance(text, Unknown):
-        return text if text.text and name in ("split", "strip") and not values else None
-    if not isinstance(constant(text), str):
-        return None
-    if name == "format":
-        return formatted(constant(text), values, percent=False)
-    if name == "join" and values and isinstance(items := values[0], Items):
-        parts = [part for item in items.items for part in (text, item)][1:]
-        return concatenated([*parts, text, Unknown()] if items.open else parts)
-    return computed(getattr(str, name), [text, *values]) if name in _TEXT_METHODS else None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from smrun.script.model import Place
 from smrun.script.walk import options
-from smrun.script.walk.files import read_settings
+from smrun.script.walk.files import file_name, read_settings
 from smrun.script.walk.state import State
 from smrun.script.walk.trace import Option, Parse, Parser
 from smrun.script.walk.values import (
@@ -147,8 +147,8 @@ def _parse_command_line(
 
 def _parse_settings(state: State, parser: Parser, method: str, arguments: Arguments, place: Place) -> Value:
     source = next(iter(arguments.values()), None)
-    if method != "parse_dict" and isinstance(constant(source), str):
-        source = read_settings(state.trace, constant(source))
+    if method != "parse_dict":
+        source = read_settings(state.trace, file_name(source))
     strict = _is_on(arguments, "allow_extra_keys", 1, False) is False
     parse = Parse(parser, place, state.context, strict, command_line=False, file=_entries(source))
     state.trace.parses.append(parse)
@@ -167,12 +167,11 @@ def parser_method(state: State, parser: Parser, method: str, arguments: Argument
         parser.options.append(option)
         # A custom action may set anything.
         parser.open |= option.action == "?"
-    elif method == "set_defaults" and not arguments.open:
-        for name, entry in arguments.keywords.items():
-            parser.options = [
-                replace(option, default=entry.value) if option.dest == name else option
-                for option in parser.options
-            ]
+    elif method == "set_defaults":
+        parser.options = [
+            replace(one, default=arguments.get(one.dest) or (Unknown() if arguments.open else one.default))
+            for one in parser.options
+        ]
     elif method not in _HARMLESS:
         parser.open = True
     state.hand_over(arguments.values())

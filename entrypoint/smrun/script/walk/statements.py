@@ -203,7 +203,7 @@ class Statements(Expressions):
             suppresses |= path_of(value) in ("contextlib.suppress()", "pytest.raises()")
             if item.optional_vars:
                 self.assign(
-                    item.optional_vars, value if path_of(value) == "builtins.open()" else derived(value)
+                    item.optional_vars, value if path_of(value).endswith(".open()") else derived(value)
                 )
         with self.inside(self.context.within(guards=frozenset({"fallback"} if suppresses else ()))):
             return self.run(node.body)

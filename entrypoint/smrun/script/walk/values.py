@@ -96,6 +96,8 @@ class Items(Value):
 class Table(Value):
     entries: dict[Any, Entry] = field(default_factory=dict)
     open: bool = False
+    # The object whose `__dict__` it is.
+    owner: "Instance | None" = None
 
 
 class Arguments(Struct, eq=False):
