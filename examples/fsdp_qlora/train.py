@@ -24,6 +24,7 @@ config = SFTConfig(
     per_device_train_batch_size=2,
     learning_rate=2e-4,
     bf16=True,
+    use_cpu=not torch.cuda.is_available(),
     logging_steps=1,
     save_strategy="no",
     report_to="none",

@@ -37,7 +37,7 @@ for script in sys.argv[1:]:
 def calls():
     with dead_server() as nowhere:
         scripts = (EXAMPLES / name / "fit.py" for name in NAMES)
-        done = run(tool("sdk-v2", "python"), "-c", DESCRIBE, *scripts, env={"AWS_ENDPOINT_URL": nowhere})
+        done = run(tool("sdk2", "python"), "-c", DESCRIBE, *scripts, env={"AWS_ENDPOINT_URL": nowhere})
     return dict(zip(NAMES, map(json.loads, re.findall(r"^\[.*", done.stdout, re.MULTILINE)), strict=True))
 
 

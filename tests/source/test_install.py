@@ -29,6 +29,8 @@ STACK = {
     "pyarrow": "27.0.0",
     "kernels": "0.19.3",
     "loyal": "1.0",
+    "datasets": "5.2.0",
+    "fsspec": "2026.9.0",
 }
 
 
@@ -66,6 +68,11 @@ def shelf(tmp_path_factory):
         for version in versions.split():
             wheel(folder, name, version)
     wheel(folder, "bitsandbytes", "0.47.0", "torch")
+    for version, bound in [("2.14.4", ""), ("2.21.0", "<2025"), ("5.2.0", "")]:
+        wheel(folder, "datasets", version, f"fsspec{bound}")
+    for version in ("2024.6.1", "2026.9.0"):
+        wheel(folder, "fsspec", version)
+    wheel(folder, "reader", "1.0", "fsspec", "datasets<3")
     wheel(folder, "loyal", "1.0", "kernels>=0.19")
     wheel(folder, "eager", "1.0", "torch>=2.10")
     wheel(folder, "eager", "2.0", "torch>=2.16")
@@ -154,6 +161,9 @@ def test_an_extra_package_takes_the_release_that_fits_the_stack(env, capfd):
         ("torch==2.10.0", {"torch": "2.10.0", "torchvision": "0.25.0"}),
         ("torchvision==0.31.0", {"torch": "2.16.0", "torchvision": "0.31.0"}),
         ("bitsandbytes<0.48", {"bitsandbytes": "0.47.0", "torch": "2.10.0", "torchvision": "0.25.0"}),
+        ("datasets<3", {"datasets": "2.21.0", "fsspec": "2024.6.1"}),
+        ("reader", {"reader": "1.0", "datasets": "2.21.0", "fsspec": "2024.6.1"}),
+        ("transformers<5\npeft==0.13.2", {"transformers": "4.45.2", "peft": "0.13.2"}),
         ("dated", {"dated": "1.0", "torch": "2.10.0", "torchvision": "0.25.0"}),
         ("transformers==4.40.2", {"transformers": "4.40.2", "peft": "0.10.0"}),
         ("transformers==4.40.2\npeft>=0.4", {"transformers": "4.40.2", "peft": "0.10.0"}),

@@ -126,7 +126,7 @@ def test_2_one_check_finds_all_that_is_wrong_with_the_smallest_fsdp_job(tmp_path
 def test_2_the_corrected_script_trains_on_two_hosts_with_its_one_machine_config(tmp_path, train):
     edits = [
         ("load_in_8bit=True", "load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16"),
-        ("fp16=True", "bf16=True"),
+        ("fp16=True", "bf16=True, use_cpu=not torch.cuda.is_available()"),
         ("int8_training", "kbit_training"),
         ("evaluation_strategy", "eval_strategy"),
     ]

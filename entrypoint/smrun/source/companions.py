@@ -94,11 +94,9 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
         ends += [(name, (last[0], last[1] + 1)) for name, last in zip(Era._fields[1:], era[1:], strict=True)]
     if "transformers" in moved:
         ends += [("kernels", end) for end in _ends_for_kernels(after)]
-    if "transformers" not in asked:
-        found = (
-            _end_for_add_on(name, moved[name][:2]) for name in ("peft", "trl") if name in asked & moved.keys()
-        )
-        ends += [("transformers", end) for end in found if end]
+    for name in {"peft", "trl"} & asked & moved.keys():
+        if end := _end_for_add_on(name, moved[name][:2]):
+            ends.append(("transformers", end))
     return {
         name: "<" + ".".join(map(str, end))
         for name, end in sorted(ends, reverse=True)

@@ -8,24 +8,20 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from msgspec.structs import replace
 
 from smrun.base import log
 from smrun.base.errors import JobError
 from smrun.base.text import listed
 from smrun.job.model import Job
 from smrun.machine.model import Stack
-from smrun.machine.stack import locked_versions, read_stack
-from smrun.source import companions
+from smrun.machine.stack import read_stack
+from smrun.source import companions, pins
 from smrun.source.index import codeartifact_index, read_settings
 from smrun.source.installers import PROGRESS, Request, Target, Tool, find_uv
 from smrun.source.requirements_file import Entry, RequirementsFile, read_requirements
-from smrun.source.satisfied import fits
 from smrun.source.session import InstallError, Session
 
-# When the whole stack cannot stay, these do for as long as they can.
-_LAST_TO_MOVE = (("torch", "transformers", "numpy"), ("torch", "transformers"), ("torch",), ())
 _MOST_ROUNDS = 12
 _LOG_LINES = 60
 _FIXES = {
@@ -39,64 +35,21 @@ _FIXES = {
 }
 
 
-def _pins(versions: Mapping[str, str], names: Sequence[str]) -> tuple[str, ...]:
-    pins = []
-    for name in names:
-        with contextlib.suppress(KeyError, InvalidVersion):
-            pins.append(f"{name}=={Version(versions[name])}")
-    return tuple(pins)
-
-
-def _contrary(entries: Sequence[Entry], versions: Mapping[str, str]) -> list[Entry]:
-    return [e for e in entries if e.name in versions and not fits(versions[e.name], e.specifier)]
-
-
-def holds(entries: Sequence[Entry], stack: Stack, *, strict: bool) -> list[tuple[str, ...]]:
-    """The sets of pins to try, from the whole stack down."""
-    installed = stack.versions
-    free = {entry.name for entry in _contrary(entries, installed)} | {e.name for e in entries if e.location}
-    if not strict:
-        tiers = [[name for name in tier if name not in free] for tier in (installed, *_LAST_TO_MOVE)]
-        return list(dict.fromkeys(_pins(installed, tier) for tier in tiers))
-    pinned = locked_versions(stack).keys() & installed.keys() or set(installed)
-    if refused := _contrary(entries, {name: installed[name] for name in pinned}):
-        entry = refused[0]
-        raise JobError(
-            f"{entry.file.name}, line {entry.line} asks for {entry.text}, but the image pins "
-            f"{entry.name} {installed[entry.name]} and the option requirements is strict.",
-            "Remove that line, or set smrun_requirements to guard, which moves it with its companions.",
-            cause="bad-requirements",
-        )
-    tiers = [[name for name in installed if name in pinned or name not in free], sorted(pinned)]
-    return list(dict.fromkeys(_pins(installed, tier) for tier in tiers))
-
-
 def _is_the_pins_doing(error: InstallError, tool: Tool) -> bool:
     """Pins can also drive uv back to a release so old that it does not build, or needs what is gone."""
     while_resolving = tool == "uv" and not PROGRESS.search(error.output)
     return error.kind == "conflict" or (while_resolving and error.kind in ("build", "missing"))
 
 
-def _install_asked(session: Session, request: Request, tiers: list[tuple[str, ...]]) -> None:
-    for pins in tiers:
+def _install_asked(session: Session, request: Request, attempts: list[pins.Constraints]) -> None:
+    for held in attempts:
         try:
-            return session.install(Request(entries=request.entries, constraints=request.constraints + pins))
+            session.install(replace(request, constraints=request.constraints + held))
+            return
         except InstallError as error:
-            if pins is tiers[-1] or not _is_the_pins_doing(error, session.tool):
+            if held is attempts[-1] or not _is_the_pins_doing(error, session.tool):
                 raise
-            log.debug(f"with {len(pins)} packages held: {error.explanation}")
-    return None
-
-
-def _has_room(entries: Sequence[Entry], name: str, ceiling: str) -> bool:
-    """Whether what the job says of a package leaves any release under the ceiling. Its word wins."""
-    for entry in (entry for entry in entries if entry.name == name):
-        floors = (
-            s.version.removesuffix(".*") for s in entry.specifier if s.operator in ("==", ">=", ">", "~=")
-        )
-        if entry.location or not all(fits(floor, SpecifierSet(ceiling)) for floor in floors):
-            return False
-    return True
+            log.debug(f"under {len(held)} constraints: {error.explanation}")
 
 
 def _named(names: set[str], error: InstallError) -> set[str]:
@@ -117,25 +70,19 @@ def _move_companions(
     wanted: dict[str, str] = {}
     stuck: set[str] = set()
     for _ in range(_MOST_ROUNDS):
-        ceilings = companions.ceilings(before, after, asked)
         new = {name: "" for name in companions.left_behind(before, after) if name not in wanted}
-        new |= {
-            n: limit for n, limit in ceilings.items() if wanted.get(n) != limit and _has_room(said, n, limit)
-        }
-        new = {name: limit for name, limit in new.items() if name not in stuck}
+        for name, ceiling in companions.ceilings(before, after, asked).items():
+            if wanted.get(name) != ceiling and pins.has_room(said, name, ceiling):
+                new[name] = ceiling
+        new = {name: ceiling for name, ceiling in new.items() if name not in stuck}
         if not new:
             break
         trial = wanted | new
-        limits = (
-            *_pins(after.versions, [] if "torch" in new else ["torch"]),
-            *(name + limit for name, limit in trial.items() if limit),
-        )
+        # No companion is worth another torch.
+        held = pins.pins(after, {"torch"} - new.keys()) + pins.floors(after)
+        limits = request.constraints + held + tuple(name + top for name, top in trial.items() if top)
         try:
-            session.install(
-                Request(
-                    entries=request.entries, companions=tuple(trial), constraints=request.constraints + limits
-                )
-            )
+            session.install(replace(request, companions=tuple(trial), constraints=limits))
         except InstallError as error:
             if error.kind in ("network", "disk"):
                 raise
@@ -178,10 +125,7 @@ def _failure(label: str, error: InstallError, session: Session, *, strict: bool)
     log.info("\n".join(error.output.splitlines()[-_LOG_LINES:]))
     fix = _FIXES[error.kind]
     if strict and error.kind == "conflict":
-        fix = (
-            "The image's own versions count as pins while smrun_requirements is strict: set it to guard. "
-            + fix
-        )
+        fix = "The image's versions count as pins while smrun_requirements is strict: set it to guard."
     return JobError(
         f"Cannot install {label}: {error.explanation.rstrip('.')}.", fix, cause="bad-requirements"
     )
@@ -238,7 +182,8 @@ def _install(
         if mode == "pip":
             session.install(Request(entries=tuple(own), file=path or Path(os.devnull)))
         else:
-            _install_asked(session, request, holds(entries, stack, strict=mode == "strict"))
+            attempts = pins.strict_attempts if mode == "strict" else pins.guarded_attempts
+            _install_asked(session, request, attempts(entries, stack))
         after = asked = read_stack(stack.python, environ)
         if mode == "guard":
             after = _move_companions(session, request, [*entries, *limits], stack, asked, environ)

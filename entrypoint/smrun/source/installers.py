@@ -67,7 +67,7 @@ def explanation(output: str) -> str:
     lines = lines[start:]
     if classify(output) == "build":
         errors = [line for line in lines[1:] if re.match(r"[\w.]*(Error|Exception)\b|(fatal )?error:", line)]
-        lines = [*lines[:1], *(errors[-1:] or lines[1:][-3:])]
+        lines = [f"{lines[0]}:", *(errors[-1:] or lines[1:][-3:])]
     return re.sub(r"\b(error|ERROR|cause): ", "", " ".join(lines))
 
 
