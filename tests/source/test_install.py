@@ -228,6 +228,19 @@ def test_pip_takes_over_what_only_uv_refuses(with_pip, capfd):
     assert "trying pip" in capfd.readouterr().out
 
 
+def test_without_pip_the_error_is_that_of_uv(env):
+    assert "nonsense" in refusal(env, "rich", env={"UV_LINK_MODE": "nonsense"}).message
+
+
+def test_pip_serves_an_environment_that_inherits_its_stack(with_pip, tmp_path):
+    (tmp_path / "child").mkdir()
+    child = Environment(tmp_path / "child", with_pip.environ)
+    [own], [inherited] = (list(each.folder.glob("venv/lib/*/site-packages")) for each in (child, with_pip))
+    (own / "stack.pth").write_text(str(inherited))
+    assert child.install("eager") == {"eager": "1.0"}
+    assert not list(own.glob("torch*"))
+
+
 def test_hosts_that_share_an_environment_take_turns(env):
     jobs, stack = [env.job("transformers==4.40.2") for _ in range(3)], env.stack
     with ThreadPoolExecutor() as pool:

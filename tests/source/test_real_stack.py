@@ -76,6 +76,8 @@ def test_a_job_without_a_network_says_so(tmp_path):
         "trl==0.12.2",
         "accelerate==0.30.1",
         "datasets==2.14.5",
+        "peft==0.18.1",
+        "protobuf==3.20.3",
         "numpy<2",
         "torch==2.10.0",
         pytest.param(PINS_OF_2024, id="pins of 2024"),

@@ -131,11 +131,15 @@ def _failure(label: str, error: InstallError, session: Session, *, strict: bool)
     )
 
 
+def _has_pip(stack: Stack) -> bool:
+    return any(os.path.isdir(path / "pip") for path in stack.sys_path)
+
+
 def _tool(stack: Stack) -> Tool:
     """uv sees only an environment's own folder, and would fetch again the torch that it inherits."""
     own = [path for path in stack.sys_path if stack.prefix and path.is_relative_to(stack.prefix)]
     inherited = any(next(path.glob("torch-*.dist-info"), None) for path in stack.sys_path if path not in own)
-    return "uv" if find_uv() and not (inherited and "pip" in stack.packages) else "pip"
+    return "uv" if find_uv() and not (inherited and _has_pip(stack)) else "pip"
 
 
 @contextlib.contextmanager
@@ -174,7 +178,14 @@ def _install(
         [Entry(text=".", location=".", file=folder / "setup.py", line=1)] if itself and not is_listed else []
     )
     settings = read_settings(file, stack.prefix, environ)
-    target = Target(python=stack.python, folder=folder, scratch=scratch, settings=settings, environ=environ)
+    target = Target(
+        python=stack.python,
+        folder=folder,
+        scratch=scratch,
+        settings=settings,
+        environ=environ,
+        has_pip=_has_pip(stack),
+    )
     session = Session(target, "pip" if mode == "pip" else _tool(stack), (entry.location for entry in entries))
     request = Request(entries=(*own, *entries), constraints=tuple(limit.text for limit in limits))
     log.info(f"installing {label} with {session.tool}")

@@ -107,7 +107,9 @@ def _shared_arguments(
     in_file = [_line(entry) for entry in request.entries if not _on_command_line(entry)]
     lines = [*_source_lines(settings, silent, folder), *in_file, *request.companions]
     wanted.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="surrogateescape")
-    limits.write_text("\n".join(request.constraints) + "\n", encoding="utf-8")
+    # Companions are ours and have no hashes. And where hashes are required, uv takes only exact constraints.
+    hashed = settings.is_on("require-hashes") and not request.companions
+    limits.write_text("".join(f"{c}\n" for c in request.constraints if "==" in c or not hashed), "utf-8")
     arguments = ["-r", str(wanted), "-c", str(limits)]
     for entry in filter(_on_command_line, request.entries):
         arguments += ["-e", entry.location] if entry.editable else [entry.location]
@@ -116,9 +118,7 @@ def _shared_arguments(
     # In search of a companion that fits, a resolver would build one ancient sdist after another.
     arguments += [f"--only-binary={name.partition('[')[0]}" for name in request.companions]
     arguments += [f"--{flag}" for flag in ("pre", "no-deps", "break-system-packages") if settings.is_on(flag)]
-    if settings.is_on("require-hashes") and not request.companions:
-        arguments.append("--require-hashes")
-    return arguments
+    return [*arguments, "--require-hashes"] if hashed else arguments
 
 
 def network_variables(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
@@ -161,6 +161,7 @@ class Target(Struct, frozen=True, kw_only=True):
     scratch: Path
     settings: Settings
     environ: Mapping[str, str]
+    has_pip: bool
 
 
 def uv_command(request: Request, target: Target, silent: set[str], unisolated: set[str]) -> Command:

@@ -78,7 +78,7 @@ class Session:
             self._unisolated.add(name)
             log.info(f"building {name or 'the package'} again, with the installed stack in view")
             return True
-        if error.kind == "other" and self.tool == "uv":
+        if error.kind == "other" and self.tool == "uv" and self._target.has_pip:
             log.info(f"uv could not install this ({clip(error.explanation, 200)}); trying pip")
             self.tool = "pip"
             return True
