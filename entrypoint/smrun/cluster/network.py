@@ -48,8 +48,11 @@ def source_address(target: str) -> str | None:
     return None
 
 
-def interface(named: str, peer: str | None) -> str:
-    """The interface that reaches `peer`: normally the job's, but local mode names one that does not exist."""
+def interface(named: str, own: str | None, peer: str | None) -> str:
+    """The interface that reaches `peer`: normally the job's, but local mode names one that does not exist.
+
+    A late peer's name may not resolve yet, and this host's `own` name then tells as much.
+    """
     import psutil
 
     addresses = {
@@ -61,5 +64,7 @@ def interface(named: str, peer: str | None) -> str:
         return "lo"
     if addresses.get(named):
         return named
-    source = source_address(target) if target else None
-    return next((name for name, own in addresses.items() if source in own), "lo")
+    source = source_address(target) if target else resolve(own) if own and peer else None
+    outward = [name for name, held in addresses.items() if held and not is_loopback(held[0])]
+    known = [name for name in outward if source in addresses[name]]
+    return (known or (outward if peer else []) or ["lo"])[0]

@@ -25,19 +25,19 @@ _REDIAL_S = 3.0
 _WAITING_NOTE_S = 20
 
 
-def _socket(kind: int) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    socket.setsockopt(zmq.MAXMSGSIZE, MAX_BYTES)
-    socket.setsockopt(zmq.LINGER, 0)
-    return socket
-
-
 class _End:
     def __init__(self, cluster: "Cluster") -> None:
         self.cluster, self.settings, self.token = cluster, cluster.settings, cluster.own.token
         self.started = time.monotonic()
         self.beat_s = min(BEAT_S, self.settings.peer_timeout / 4)
         self.noted = False
+        self.context = zmq.Context()
+
+    def open(self, kind: int) -> "zmq.Socket[bytes]":
+        socket: zmq.Socket[bytes] = self.context.socket(kind)
+        socket.setsockopt(zmq.MAXMSGSIZE, MAX_BYTES)
+        socket.setsockopt(zmq.LINGER, 0)
+        return socket
 
     def poll(self, *sockets: "zmq.Socket[bytes]", seconds: float) -> bool:
         """Whether this host has something new to say."""
@@ -61,7 +61,7 @@ class _Leader(_End):
         super().__init__(cluster)
         self.peers = {host: losses.Peer() for host in cluster.hosts if host != cluster.host}
         self.routes: dict[str, bytes] = {}
-        self.socket = _socket(zmq.ROUTER)
+        self.socket = self.open(zmq.ROUTER)
         # Makes a send fail when the peer's connection has closed.
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         address = listening_address(cluster.host, list(self.peers))
@@ -141,7 +141,7 @@ class _Leader(_End):
                 for host in self.routes:
                     self.tell(host)
         self.socket.close(linger=300)
-        self.socket.context.term()
+        self.context.term()
 
 
 class _Worker(_End):
@@ -153,7 +153,7 @@ class _Worker(_End):
         self.dialled = self.started
 
     def dial(self) -> "zmq.Socket[bytes]":
-        socket = _socket(zmq.DEALER)
+        socket = self.open(zmq.DEALER)
         # Makes a send fail while there is no connection. ZeroMQ looks the name up again at each attempt.
         socket.setsockopt(zmq.IMMEDIATE, 1)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
@@ -233,8 +233,7 @@ class _Worker(_End):
                     cluster.announce(VERDICT, verdict)
                 if cluster.own.done:
                     break
-        for socket in self.sockets:
-            socket.close()
+        self.context.destroy()
 
 
 def carrier(cluster: "Cluster") -> Callable[[], None]:

@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from smrun.base.errors import JobError
 from smrun.job.read import base_dir

@@ -33,11 +33,14 @@ def plan_for(job: Job, environ: dict[str, str], gpus: int | None) -> Plan:
     peer = next(
         (host for host in job.resources.hosts if host != job.host and re.fullmatch(r"[\d.]+", host)), None
     )
-    with readable_source(job) as source, tempfile.TemporaryDirectory(prefix="smrun-") as scratch:
+    with readable_source(job) as found, tempfile.TemporaryDirectory(prefix="smrun-") as scratch:
+        source = found if found and any(found.iterdir()) else None
         if source:
             check_entry_point(job, source)
         elif not job.command:
-            log.warn(f"the code is in {job.source} and was not read, so the job may choose another launcher")
+            log.warn(
+                f"the code from {job.source} is not here to read, so the job may choose another launcher"
+            )
         code = source or Path(scratch)
         count = len(machine.visible_gpus) if gpus is None else gpus
         return make_plan(
@@ -48,7 +51,7 @@ def plan_for(job: Job, environ: dict[str, str], gpus: int | None) -> Plan:
             environ,
             code_dir=code,
             scratch=Path(scratch),
-            interface=network.interface(job.resources.network_interface_name, peer),
+            interface=network.interface(job.resources.network_interface_name, None, peer),
         )
 
 

@@ -38,7 +38,7 @@ _JOB_VARIABLES = (
 
 def _checks(machine: Machine, instance_type: str, base: Path, environ: Mapping[str, str]) -> list[Check]:
     request = Request(source=base / "code", program="train.py", instance_type=instance_type)
-    write_tree(base, request, [_HOST], _HOST, source=request.source, checkpoints=None, interface="lo")
+    write_tree(base, request, [_HOST], _HOST, seen_as=base, interface="lo")
     job = read_job({**environ, "SAGEMAKER_BASE_DIR": str(base)})
     stack = read_stack(find_python(job.options.python), environ)
     env = {

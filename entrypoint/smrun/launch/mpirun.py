@@ -71,7 +71,8 @@ def start(
     }
     settings = {
         "pml": "ob1",
-        "btl": "self,vader,tcp",
+        # Rehearsed hosts share a /dev/shm, in which their ranks' segments would have the same names.
+        "btl": "self,tcp" if topology.interface == "lo" and hosts[1:] else "self,vader,tcp",
         # Containers may not read each other's memory.
         "btl_vader_single_copy_mechanism": "none",
         "btl_tcp_if_include": topology.interface,

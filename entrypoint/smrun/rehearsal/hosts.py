@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from smrun.base import log
 from smrun.base.errors import JobError
@@ -72,15 +72,9 @@ def local_hosts(request: Request, folder: Path, environ: Mapping[str, str]) -> I
     launches = []
     for place, (name, address) in enumerate(zip(names, addresses, strict=True)):
         base = folder / name
-        write_tree(
-            base,
-            request,
-            addresses,
-            address,
-            source=request.source,
-            checkpoints=request.checkpoints,
-            interface="lo",
-        )
+        write_tree(base, request, addresses, address, seen_as=base, interface="lo")
+        if request.checkpoints:
+            (base / "checkpoints").symlink_to(request.checkpoints)
         for channel, data in request.channels.items():
             (base / "input" / "data" / channel).symlink_to(data)
         env = (
@@ -100,7 +94,6 @@ def containers(
     require_image(image)
     names, job = host_names(request.hosts), f"smrun-{secrets.token_hex(4)}"
     root, source = Path("/opt/ml"), Path("/opt/smrun-source")
-    checkpoints = root / "checkpoints" if request.checkpoints else None
     shares = _gpu_shares(request.hosts, environ)
     shared = [
         *("--rm", "--network", job, "--shm-size=2g", "-e", f"TRAINING_JOB_NAME={job}"),
@@ -111,7 +104,7 @@ def containers(
             for word in ("-e", name)
         ),
         *mount(request.source, source, readonly=True),
-        *(mount(request.checkpoints, checkpoints) if request.checkpoints and checkpoints else []),
+        *(mount(request.checkpoints, root / "checkpoints") if request.checkpoints else []),
     ]
     # Behind a proxy that inspects TLS, the container needs this machine's certificates too.
     if os.path.isfile(certificates := environ.get("SSL_CERT_FILE", "")):
@@ -124,7 +117,12 @@ def containers(
     launches = []
     for place, name in enumerate(names):
         write_tree(
-            folder / name, request, names, name, source=source, checkpoints=checkpoints, interface="eth0"
+            folder / name,
+            structs.replace(request, source=source),
+            names,
+            name,
+            seen_as=root,
+            interface="eth0",
         )
         own = ["--name", f"{job}-{name}", "--network-alias", name, *mount(folder / name, root)]
         own += ["--gpus", f'"device={shares[place]}"'] if shares and shares[place] else []

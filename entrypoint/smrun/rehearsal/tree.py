@@ -24,16 +24,9 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 def write_tree(
-    base: Path,
-    request: Request,
-    hosts: Sequence[str],
-    host: str,
-    *,
-    source: Path,
-    checkpoints: Path | None,
-    interface: str,
+    base: Path, request: Request, hosts: Sequence[str], host: str, *, seen_as: Path, interface: str
 ) -> None:
-    """`source` and `checkpoints` are as the host will see them. The channels' folders are the caller's to add."""
+    """The host sees `base` at `seen_as`. The folders of channels and checkpoints are the caller's to add."""
     group = {"instance_group_name": DEFAULT_GROUP, "instance_type": request.instance_type, "hosts": hosts}
     channel = {
         "TrainingInputMode": "File",
@@ -43,7 +36,7 @@ def write_tree(
     files: dict[str, object] = {
         "config/hyperparameters.json": {
             "sagemaker_program": json.dumps(request.program),
-            "sagemaker_submit_directory": json.dumps(str(source)),
+            "sagemaker_submit_directory": json.dumps(str(request.source)),
             **{key: str(value) for key, value in request.hyperparameters.items()},
         },
         "config/resourceconfig.json": {
@@ -56,8 +49,8 @@ def write_tree(
         },
         "config/inputdataconfig.json": dict.fromkeys(request.channels, channel),
     }
-    if checkpoints:
-        files["config/checkpointconfig.json"] = {"LocalPath": str(checkpoints)}
+    if request.checkpoints:
+        files["config/checkpointconfig.json"] = {"LocalPath": str(seen_as / "checkpoints")}
     if request.args:
         # SDK v3's way, and the only one that hands a script its arguments exactly as they were typed.
         files["data/sm_drivers/sourcecode.json"] = {"args": request.args}

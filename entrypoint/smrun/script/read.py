@@ -58,7 +58,8 @@ def _from_hosts(trace: Trace) -> Found:
 def _groups(trace: Trace) -> Found:
     for call in reached(trace, rf"{usage.INIT_GROUP}|{usage.DISTRIBUTED}init_device_mesh"):
         rank = call.get("rank", 4)
-        if ("launcher" in rank.tags and not call.context.spawned) if rank else not call.arguments.open:
+        from_launcher = rank and "launcher" in rank.tags and "host" not in rank.tags
+        if (from_launcher and not call.context.spawned) if rank else not call.arguments.open:
             yield "group_from_env", call.place
     formed = reached(
         trace, rf"{usage.FORMS_GROUP}|{usage.TRAINER}|{usage.ACCELERATOR}|{LIGHTNING}(?:Trainer|Fabric)"

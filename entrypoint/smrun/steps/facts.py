@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from smrun.checks.suite import uses_torch
 from smrun.cluster import network
 from smrun.job.model import Job
 from smrun.launch.model import Plan, Situation
@@ -27,8 +28,9 @@ class Facts:
 
     @property
     def needs_torch(self) -> bool:
-        imports = any(each.module.partition(".")[0] == "torch" for each in self.case.script.imports)
-        return imports or self.plan.forms_group or bool(self.plan.start.module)
+        return (
+            bool(self.plan.start.module) or self.plan.forms_group or uses_torch(self.case.script, self.stack)
+        )
 
 
 def script_of(job: Job, code_dir: Path | None) -> Script:
@@ -52,7 +54,7 @@ def gather(job: Job, machine: Machine, stack: Stack, environ: Mapping[str, str],
         environ,
         code_dir=code,
         scratch=scratch,
-        interface=network.interface(job.resources.network_interface_name, peer),
+        interface=network.interface(job.resources.network_interface_name, job.host, peer),
         # Outside SageMaker, a lone host's name often means nothing.
         address_of=lambda host: host if peer or network.resolve(host) else "127.0.0.1",
     )

@@ -126,10 +126,11 @@ def kill_all() -> None:
             pass
 
 
-def catches(pid: int, number: int) -> bool:
-    """Whether the process has a handler for the signal, without which it would die of it."""
-    mask = read_proc(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
-    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+def send_to_thread(pid: int, thread: int, number: int) -> None:
+    """Only if the process has a handler for the signal, without which it would die of it."""
+    caught = read_proc(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
+    if caught and int(caught[0], 16) >> (number - 1) & 1:
+        ctypes.CDLL(None).tgkill(pid, thread, number)
 
 
 def oom_kills() -> int | None:

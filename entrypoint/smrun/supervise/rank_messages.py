@@ -20,11 +20,17 @@ class Hello(_Message, frozen=True):
     keeper: int | None
     launcher: int
     script: str
-    stack_signal: int
     rank: int | None
     local_rank: int | None
     world_size: int | None
     local_world_size: int | None
+
+
+class Watching(_Message, frozen=True):
+    """That signal, to that thread, makes the rank write its stacks."""
+
+    thread: int
+    signal: int
 
 
 class Group(_Message, frozen=True):
@@ -71,7 +77,7 @@ class Exit(_Message, frozen=True):
     code: int
 
 
-Message = Hello | Group | Sample | Record | Leaving | Exit
+Message = Hello | Watching | Group | Sample | Record | Leaving | Exit
 _DECODER = msgspec.json.Decoder(Message)
 
 

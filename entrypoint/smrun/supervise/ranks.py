@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from smrun.supervise import rank_messages as messages
-from smrun.supervise.rank_messages import Exit, Group, Hello, Leaving, Record, Sample
+from smrun.supervise.rank_messages import Exit, Group, Hello, Leaving, Record, Sample, Watching
 from smrun.supervise.relay import Relay, Stream
 
 _DUMP_BYTES = 32 << 10
@@ -27,6 +27,7 @@ class Rank:
     connections: list[socket.socket] = field(default_factory=list)
     # The size of its process group, once it has formed one.
     group_size: int | None = None
+    watching: Watching | None = None
     sample: Sample = field(default_factory=Sample)
     sampled_at: float = 0
     # When its stack or its count of collectives last changed.
@@ -125,6 +126,8 @@ class Ranks:
                 rank.moved_at = now
             rank.sample, rank.sampled_at = message, now
             return False
+        elif isinstance(message, Watching):
+            rank.watching = message
         elif isinstance(message, Group):
             rank.group_size = message.world_size
             # A group of one says nothing of the host's place in the job.

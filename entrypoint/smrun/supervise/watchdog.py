@@ -9,7 +9,7 @@ from smrun.diagnose.model import Frame
 from smrun.machine.gpu_usage import gpu_usage
 from smrun.report.model import Usage
 from smrun.supervise import processes
-from smrun.supervise.activity import Meter, tcp_bytes
+from smrun.supervise.activity import Connection, Meter, tcp_bytes
 from smrun.supervise.ranks import Rank
 from smrun.supervise.status import STALE_S, RankState
 
@@ -28,15 +28,12 @@ class Watchdog:
         self._meters: dict[Rank, Meter] = {}
         self._usage: dict[Rank, Usage] = {}
         self._printed: dict[Rank | None, int] = {}
-        self._tcp: dict[int, int] = {}
+        self._tcp: dict[Connection, int] = {}
         self._asked: set[Rank] = set()
 
-    def _traffic(self) -> dict[int, int]:
-        """Ranks poll torch's store for as long as they live, so that says nothing."""
-        before, self._tcp = self._tcp, tcp_bytes(beside_port=self._store_port)
-        return {
-            inode: more for inode, count in self._tcp.items() if (more := count - before.get(inode, 0)) > 0
-        }
+    def _traffic(self) -> dict[Connection, int]:
+        before, self._tcp = self._tcp, tcp_bytes(self._store_port)
+        return {key: more for key, count in self._tcp.items() if (more := count - before.get(key, 0)) > 0}
 
     def _prints(self, who: Rank | None, count: int) -> bool:
         before, self._printed[who] = self._printed.get(who, 0), count
@@ -97,8 +94,8 @@ class Watchdog:
         elif rank not in self._asked and not rank.leaving and self._idle(rank) > STALE_S:
             self._asked.add(rank)
             rank.forget_dump()
-            if processes.catches(rank.pid, rank.hello.stack_signal):
-                processes.send(rank.pid, rank.hello.stack_signal)
+            if rank.watching:
+                processes.send_to_thread(rank.pid, rank.watching.thread, rank.watching.signal)
 
     def _stack(self, rank: Rank) -> list[Frame]:
         if rank in self._asked and (found := _DUMPED_FRAME.findall(rank.dumped().rpartition("\n\n")[2])):

@@ -27,8 +27,10 @@ def in_collective(stack: Sequence[tuple[str, int, str]]) -> bool:
     return "/lib/python" not in file and bool(_MPI_CALL.search(linecache.getline(file, line)))
 
 
-def spins() -> bool:
-    """CUDA and MPI wait by polling, so that a waiting rank looks busy."""
+def spins(stack: Sequence[tuple[str, int, str]]) -> bool:
+    """CUDA, MPI and torch's rendezvous wait by polling, so that a waiting rank looks busy."""
+    if any(function in ("init_process_group", "new_group") for _, _, function in stack):
+        return True
     return "mpi4py.MPI" in sys.modules or bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
 
 

@@ -6,17 +6,13 @@ import contextlib
 import faulthandler
 import io
 import os
-import signal
 import sys
 from types import ModuleType
 
 from _smrun_hook import imports, keeper, roles, variables
 from _smrun_hook.channel import Channel
 from _smrun_hook.endings import Endings
-from _smrun_hook.watcher import Watcher
-
-# Makes a rank that holds the GIL write its stack. Nothing else in the stack uses a real-time signal.
-STACK_SIGNAL = signal.SIGRTMIN + 7
+from _smrun_hook.watcher import STACK_SIGNAL, Watcher
 
 _channels: dict[int, Channel] = {}
 
@@ -74,7 +70,6 @@ def register(role: str, *, kept: bool) -> None:
         keeper=os.getppid() if kept else None,
         launcher=launcher,
         script=roles.script(),
-        stack_signal=STACK_SIGNAL,
         **{name.lower(): variables.number(name) for name in variables.MPI_NAMES},
     )
     for reader in readers:

@@ -14,6 +14,9 @@ from _smrun_hook import collectives
 from _smrun_hook.channel import Channel
 from _smrun_hook.endings import Endings
 
+# Makes faulthandler write the stacks while another thread holds the GIL. It is sent to this thread alone,
+# so that it interrupts nothing of the script's.
+STACK_SIGNAL = signal.SIGRTMIN + 7
 _INTERVAL_S = 1.0
 _INNERMOST, _OUTERMOST = 30, 10
 
@@ -42,7 +45,7 @@ class Watcher:
 
     def start(self) -> None:
         """A bare thread is in none of `threading`'s lists, and with signals blocked it takes none of them."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {STACK_SIGNAL})
         try:
             _thread.start_new_thread(self._run, ())
         finally:
@@ -50,6 +53,7 @@ class Watcher:
         atexit.register(self._at_exit)
 
     def _run(self) -> None:
+        self._channel.send("watching", thread=_thread.get_native_id(), signal=STACK_SIGNAL)
         while not self._channel.closes_within(_INTERVAL_S):
             with self._busy, contextlib.suppress(Exception):
                 self._sample()
@@ -67,7 +71,7 @@ class Watcher:
             wait=False,
             stack=stack,
             in_collective=collectives.in_collective(stack),
-            spins=collectives.spins(),
+            spins=collectives.spins(stack),
             **(self._recorder.read() if still else {}),
         )
 

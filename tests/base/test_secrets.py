@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from smrun.base import secrets
+
+
+@pytest.fixture(autouse=True)
+def forgetful(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", [])
+
+
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "hub-token", "wandbApiKey", "db.password", "AWS_SECRET_ACCESS_KEY"]
+)
+def test_a_value_is_masked_by_its_name_however_it_is_quoted(name):
+    value = 'sw"ord\\fish'
+    secrets.remember({"settings": {name: value}})
+    assert secrets.mask(f"{value} {value!r} {json.dumps(value)}") == "*** '***' \"***\""
+
+
+@pytest.mark.parametrize("name", ["pad_token", "tokenizer", "max_tokens", "token_file", "PWD", "text_key"])
+def test_an_ordinary_setting_is_left_alone(name):
+    secrets.remember({name: "<|endoftext|>"})
+    assert secrets.mask("<|endoftext|>") == "<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("using hf_" + "aB3" * 11, "using ***"),
+        ("key " + "AKIA" + "X7" * 8, "key ***"),
+        ("https://aws:p@ss@example.com/simple", "https://aws:***@example.com/simple"),
+        ("WANDB_API_KEY=" + "0a" * 20, "WANDB_API_KEY=***"),
+        ("commit " + "0a" * 20, "commit " + "0a" * 20),
+    ],
+)
+def test_a_value_is_masked_by_its_shape(text, masked):
+    assert secrets.mask(text) == masked

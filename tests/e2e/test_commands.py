@@ -1,0 +1,149 @@
+"""`plan`, `run` and `selftest`, as a user types them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from smrun.rehearsal.trial import Result, fault, trial
+from support.containers import IMAGE, require_image
+from support.jobs import ROOT, write_tree
+
+
+def smrun(*args, cwd=None, **env):
+    command = [sys.executable, "-m", "smrun", *map(str, args)]
+    return subprocess.run(command, env=os.environ | env, cwd=cwd, capture_output=True, text=True, timeout=590)
+
+
+@pytest.mark.parametrize("name", ["train", "plan", "selftest", "run", "check", "explain"])
+def test_every_command_has_help(name):
+    assert smrun(name, "--help").stdout.startswith(f"usage: smrun {name}")
+
+
+def test_plan_masks_secrets_for_people_only_and_changes_nothing(tmp_path):
+    given = {
+        "hf_token": "it's-a-secret",
+        "sagemaker_torch_distributed_enabled": True,
+        "sagemaker_submit_directory": "s3://b/k",
+    }
+    before = sorted(write_tree(tmp_path, hyperparameters=given).rglob("*"))
+    plan = json.loads(smrun("plan", "--json", "--gpus", 8, SAGEMAKER_BASE_DIR=str(tmp_path)).stdout)
+    assert (plan["launcher"], plan["nproc_per_node"], plan["env"]["SM_NUM_GPUS"]) == ("torchrun", 8, "8")
+    assert (
+        plan["command"][-3:]
+        == ["train.py", *plan["script_args"]]
+        == ["train.py", "--hf_token", "it's-a-secret"]
+    )
+    shown = smrun("plan", SAGEMAKER_BASE_DIR=str(tmp_path))
+    assert "torch_distributed" in shown.stdout
+    assert "a-secret" not in shown.stdout
+    assert "not here to read" in shown.stderr
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_an_error_under_json_is_json_too(tmp_path):
+    done = smrun("plan", "--json", SAGEMAKER_BASE_DIR=str(tmp_path))
+    assert (done.returncode, "There is no job here" in json.loads(done.stdout)["error"]) == (1, True)
+
+
+WRITES = """
+import os, sys
+text = open(os.environ["SM_CHANNEL_TRAIN"] + "/rows.txt").read()
+open(f"{os.environ['SM_MODEL_DIR']}/rank-{os.environ['RANK']}", "w").write(repr([text, *sys.argv[1:]]))
+sys.exit(int(os.environ["SM_HP_CODE"]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("image", "code"), [(False, 0), (False, 6), pytest.param(True, 0, marks=pytest.mark.docker)]
+)
+def test_run_rehearses_a_job_and_merges_its_hosts_results(tmp_path, image, code):
+    (tmp_path / "a, b").mkdir()
+    (tmp_path / "a, b/rows.txt").write_text("rows")
+    (tmp_path / "go.py").write_text(WRITES)
+    flags = [
+        "--hosts=2",
+        "--nproc=2",
+        "--launcher=mpirun",
+        "--channel=train=a, b",
+        f"--hyperparameter=code={code}",
+        "--output=out",
+    ]
+    if image:
+        require_image()
+    done = smrun(
+        "run",
+        "go.py",
+        *flags,
+        *(["--image", IMAGE] if image else []),
+        "--",
+        "--flag",
+        "1.10",
+        cwd=tmp_path,
+        SMRUN_CHECKS="off",
+    )
+    assert done.returncode == code, done.stdout
+    saved = sorted((tmp_path / "out/model").iterdir())
+    assert saved[0].read_text() == repr(["rows", "--flag", "1.10", "--code", str(code)])
+    assert code or len(saved) == 4
+    assert (tmp_path / "out/output/smrun/report.html").exists()
+    assert [path.name for path in (tmp_path / "out/source").iterdir()] == ["go.py"]
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["og.py"], "Did you mean go.py"),
+        (["go.py", "--channel", "train=absent"], "not a folder"),
+        (["go.py", "--output", "."], "not empty"),
+        (["go.py", "--hosts", "251"], "limit of 250"),
+        (["go.py", "--hyperparameter", "smrun_chekcs=off"], "smrun_checks"),
+    ],
+)
+def test_run_refuses_bad_input_before_it_starts(tmp_path, args, said):
+    (tmp_path / "go.py").touch()
+    done = smrun("run", *args, cwd=tmp_path, TMPDIR=str(tmp_path))
+    assert (done.returncode, said in done.stdout, done.stderr) == (1, True, "")
+
+
+def test_a_local_run_installs_nothing_into_the_users_environment(tmp_path):
+    (tmp_path / "go.py").touch()
+    (tmp_path / "requirements.txt").write_text("torch==1.0")
+    done = smrun("run", "go.py", "--output=out", cwd=tmp_path)
+    assert (done.returncode, "requirements.txt is not installed" in done.stdout) == (0, True)
+
+
+def result(rank, world=2, device="cpu", losses=(9, 1), weight=1):
+    return Result(rank, world, device, losses, [weight])
+
+
+@pytest.mark.parametrize(
+    ("results", "gpus", "said"),
+    [
+        ([result(0, 1), result(0, 1)], 0, "not one world of 2"),
+        ([result(0), result(1, weight=2)], 0, "different weights"),
+        ([result(0), result(1, losses=(9, 9))], 0, "did not fall"),
+        ([result(0, device="cuda:0"), result(1, device="cuda:0")], 2, "its own GPU"),
+    ],
+)
+def test_selftest_sees_through_a_job_that_only_exits_0(results, gpus, said):
+    assert said in fault(results, 2, gpus)
+    assert not fault([result(0), result(1)], 2, 0)
+
+
+def test_selftest_fails_a_launcher_that_is_missing(tmp_path):
+    check = trial("mpirun", 0, tmp_path, os.environ | {"PATH": str(tmp_path)})
+    assert (check.status, "needs mpirun" in check.seen) == ("fail", True)
+
+
+def test_the_demo_fine_tunes_a_hub_model_on_two_hosts(tmp_path):
+    done = subprocess.run(["make", "demo", f"DEMO={tmp_path}/demo"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", done.stdout)]
+    assert losses[-1] < losses[0] / 2
+    assert "as rank 1 of 2" in done.stdout
+    assert "smrun: warning" not in done.stdout
+    assert "in 3 weeks? Answer:" in done.stdout

@@ -1,0 +1,129 @@
+"""The leader's decisions, from statuses alone."""
+
+import pytest
+
+from smrun.diagnose.model import Diagnosis, Frame
+from smrun.job.options import Options
+from smrun.supervise.hangs import find_hang, rank_names, stacks
+from smrun.supervise.judge import judge
+from smrun.supervise.rank_messages import Pending
+from smrun.supervise.status import Failure, HostStatus, RankState, View
+
+
+def view(host, *items, age=0, idle=999, **fields):
+    ranks = [item for item in items if isinstance(item, RankState)]
+    failures = [item for item in items if isinstance(item, Failure)]
+    return View(host, HostStatus(ranks=ranks, failures=failures, idle=idle, **fields), age)
+
+
+def failure(rank, age, cause="user-script-error", code=1, **fields):
+    secondary = cause in ("peer-lost", "collective-timeout", "stopped")
+    diagnosis = Diagnosis(cause=cause, error=cause, secondary=secondary)
+    return Failure(rank=rank, age=age, exit_code=code, diagnosis=diagnosis, **fields)
+
+
+def running(rank, idle=100):
+    return RankState(rank=rank, idle=idle, place=Frame("train.py", 9, "load"))
+
+
+def waiting(rank, idle=100, name="all_reduce", group="0", number=4):
+    return RankState(rank=rank, state="waiting", idle=idle, pending=[Pending(group, number, name, 600)])
+
+
+def finished(rank):
+    return RankState(rank=rank, state="finished")
+
+
+def test_success_needs_every_host():
+    assert judge([view("a", done=True)], 2) is None
+    assert judge([view("a", done=True), view("b")], 2) is None
+    assert judge([view("a", done=True), view("b", done=True)], 2).exit_code == 0
+
+
+def test_the_first_failure_is_found_by_ages_and_not_by_who_spoke_first():
+    verdict = judge([view("a", failure(0, 2, code=3)), view("b", failure(1, 1, code=4), age=1.5)], 2)
+    assert (verdict.host, verdict.rank, verdict.exit_code) == ("b", 1, 4)
+
+
+def test_a_rank_that_lost_a_peer_never_wins_even_if_it_was_first():
+    assert judge([view("a", failure(0, 3, "peer-lost")), view("b", failure(1, 1))], 2).rank == 1
+
+
+def test_a_lost_peer_waits_for_its_cause_but_not_for_ever():
+    assert judge([view("a", failure(0, 5, "peer-lost")), view("b", running(1))], 2) is None
+    assert judge([view("a", failure(0, 50, "peer-lost")), view("b", running(1), age=30)], 2) is None
+    assert (
+        judge([view("a", failure(0, 11, "peer-lost")), view("b", running(1))], 2).diagnosis.cause
+        == "peer-lost"
+    )
+
+
+def test_a_failure_that_a_wrapper_may_yet_cure_waits_and_is_still_the_cause():
+    pending = view("b", failure(1, 9, counts=False))
+    assert judge([view("a"), pending], 2) is None
+    assert judge([view("a", failure(None, 1, code=2)), pending], 2).rank == 1
+
+
+@pytest.mark.parametrize(("idle", "curable"), [(100, True), (0, False)])
+def test_a_timeout_names_the_laggard_and_only_an_idle_one_is_worth_a_restart(idle, curable):
+    first = view("a", failure(0, 3, "collective-timeout"), waiting(0), waiting(1))
+    verdict = judge([first, view("b", running(2, idle))], 2)
+    assert (verdict.rank, verdict.diagnosis.frame.line, verdict.diagnosis.curable) == (2, 9, curable)
+
+
+def test_a_stop_waits_for_all_and_keeps_the_scripts_code():
+    stopped = view(
+        "a", failure(0, 9, "peer-lost"), failure(1, 8, code=5, orderly=True), stopping=True, done=True
+    )
+    assert judge([stopped, view("b", stopping=True)], 2) is None
+    verdict = judge([stopped, view("b", stopping=True, done=True)], 2)
+    assert (verdict.exit_code, verdict.diagnosis.cause) == (5, "stopped")
+
+
+@pytest.mark.parametrize(
+    ("views", "timeout", "cause"),
+    [
+        ([view("a", waiting(0)), view("b", running(1))], 50, "hang"),
+        ([view("a", waiting(0, 700)), view("b", running(1, 700))], None, "hang"),
+        ([view("a", waiting(0)), view("b", waiting(1, name="broadcast"))], 50, "collective-mismatch"),
+        ([view("a", waiting(0, 7)), view("b", finished(1), done=True)], 0, "rank-left-early"),
+        ([view("a", waiting(0, 130)), view("b", waiting(1, 130))], 5, "hang"),
+    ],
+)
+def test_these_end_the_job(views, timeout, cause):
+    hang = find_hang(views, Options(hang_timeout=timeout))
+    assert (hang.final, hang.verdict.diagnosis.cause) == (True, cause)
+
+
+@pytest.mark.parametrize(
+    ("views", "timeout"),
+    [
+        pytest.param([view("a", waiting(0)), view("b", running(1, 1))], 5, id="the laggard works"),
+        pytest.param([view("a", waiting(0)), view("b", running(1), idle=1)], 5, id="its wrapper works"),
+        pytest.param([view("a", waiting(0)), view("b", running(1), age=9)], 5, id="no fresh word"),
+        pytest.param([view("a", waiting(0)), view("b", running(1))], 0, id="report only"),
+        pytest.param([view("a", waiting(0)), view("b", running(1))], None, id="within the group's timeout"),
+        pytest.param([view("a", running(0)), view("b", finished(1), done=True)], 5, id="nobody waits"),
+        pytest.param([view("a", waiting(0)), view("b", waiting(1, number=5))], 5, id="a link may be down"),
+        pytest.param([view("a", waiting(0)), view("b", running(1), world="b")], 5, id="another world"),
+        pytest.param(
+            [view("a", waiting(0)), view("b", finished(1), idle=1)], 5, id="between a wrapper's stages"
+        ),
+        pytest.param(
+            [view("a", waiting(0, group="1"), finished(1))], 5, id="a group without the one that left"
+        ),
+    ],
+)
+def test_these_do_not(views, timeout):
+    hang = find_hang(views, Options(hang_timeout=timeout))
+    assert not (hang and hang.final)
+
+
+def test_stacks_are_grouped_by_place_with_the_odd_one_first():
+    ranks = [(f"algo-{rank // 4 + 1}", running(rank) if rank == 5 else waiting(rank)) for rank in range(8)]
+    assert stacks(ranks).splitlines() == [
+        "rank 5 on algo-2: not in a collective",
+        "    train.py, line 9, in load",
+        "ranks 0-4, 6-7 on algo-1, algo-2: waiting in all_reduce",
+    ]
+    assert rank_names([3]) == "rank 3"
