@@ -36,7 +36,8 @@ def test_nothing_that_exists_is_called_missing(library, name):
             parameters = inspect.signature(getattr(module, member)).parameters.values()
             named = (one for one in parameters if one.kind in (one.KEYWORD_ONLY, one.POSITIONAL_OR_KEYWORD))
             wrong += [f"{path}({one.name})" for one in named if not keywords.accepts(one.name)]
-    assert wrong == []
+    # transformers exports this one by accident, with all else that `dir` finds in its placeholder modules.
+    assert set(wrong) <= {"transformers.DummyObject"}
 
 
 def test_the_advice_names_keywords_that_exist(library):
