@@ -80,7 +80,7 @@ def test_a_torch_that_cannot_import_on_one_host(tmp_path):
 def run_behind_firewall(job, place, rules):
     """That host starts first, and the others once its rules stand."""
     job.start(place).await_log("smrun: version")
-    job.hosts[place].firewall(['iifname "lo" accept', "ct state established accept", *rules])
+    job.hosts[place].firewall(['iifname "lo" accept', *rules])
     return job.start(*(other for other in range(len(job.hosts)) if other != place)).wait()
 
 
@@ -91,7 +91,9 @@ def run_behind_firewall(job, place, rules):
         pytest.param(
             ["tcp dport 7777 reject with tcp reset"], "(MASTER_PORT): Connection refused", marks=full
         ),
-        pytest.param([f"tcp dport != {CONTROL_PORT} drop"], "port 7777 (MASTER_PORT)", marks=full),
+        pytest.param(
+            [f"tcp dport != {CONTROL_PORT} tcp flags syn drop"], "port 7777 (MASTER_PORT)", marks=full
+        ),
     ],
 )
 def test_a_blocked_rendezvous_port(tmp_path, rules, words):
@@ -110,16 +112,20 @@ def test_two_workers_that_cannot_reach_each_other(tmp_path):
 
 
 @full
-@pytest.mark.parametrize("place", [0, 1])
-def test_a_block_in_one_direction_stops_the_job_only_if_it_would_fail(tmp_path, place):
-    """gloo connects each pair in one direction, so one of these two hosts can do without incoming ports."""
-    with container_job(tmp_path, TRAINS) as job:
-        run_behind_firewall(job, place, [f"tcp dport != {{ 7777, {CONTROL_PORT} }} drop"])
-        assert f"cannot connect to algo-{place + 1}" in job.log
-        if job.hosts[0].code:
-            assert_stopped(job, f"cannot connect to algo-{place + 1}")
-        else:
-            assert_trained(job)
+def test_a_block_in_one_direction_stops_only_the_job_that_needs_it(tmp_path):
+    """gloo connects each pair of ranks in one direction, so a job can do without the other."""
+    blocks = {
+        "incoming": f"tcp dport != {{ 7777, {CONTROL_PORT} }} tcp flags & (syn | ack) == syn drop",
+        "outgoing": "tcp flags & (syn | ack) == syn | ack drop",
+    }
+    jobs = []
+    for name, rule in blocks.items():
+        with container_job(tmp_path / name, TRAINS) as job:
+            jobs.append(run_behind_firewall(job, 0, [rule]))
+    trained, stopped = sorted(jobs, key=lambda job: job.hosts[0].code)
+    assert_trained(trained)
+    assert "cannot connect to" in warnings(trained)[0]
+    assert_stopped(stopped, "cannot connect to")
 
 
 def test_a_late_leader_a_wrong_interface_a_small_shm_and_no_network(tmp_path):
@@ -135,7 +141,10 @@ def test_a_late_leader_a_wrong_interface_a_small_shm_and_no_network(tmp_path):
 @full
 def test_a_host_that_installs_for_longer_than_any_timeout(tmp_path):
     slow = project("slow", first="import os, time; time.sleep(int(os.environ.get('BUILD_SECONDS', 0)))")
-    files = {"requirements.txt": "./slow\n", **{f"slow/{name}": text for name, text in slow.items()}}
+    files = {
+        "requirements.txt": "--no-index\n./slow\n",
+        **{f"slow/{name}": text for name, text in slow.items()},
+    }
     job = run_containers(
         tmp_path,
         TRAINS,

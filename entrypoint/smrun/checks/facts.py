@@ -67,6 +67,11 @@ class Answer(Struct, Generic[T], frozen=True):
     outcome: Outcome = Outcome()
 
     @property
+    def crashed(self) -> bool:
+        """Not by SIGKILL: that is the kernel's answer to a lack of memory, and says nothing of the code."""
+        return self.outcome.signal in ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE")
+
+    @property
     def trouble(self) -> str:
         outcome = self.outcome
         if outcome.timed_out:

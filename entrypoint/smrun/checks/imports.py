@@ -11,8 +11,6 @@ from smrun.script.model import Import
 
 RULES = Rules[Installed]()
 _BAD_INSTALL = ("ImportError", "ModuleNotFoundError", "OSError", "SyntaxError")
-# SIGKILL is the kernel's answer to a lack of memory, which says nothing about the package.
-_CRASHES = ("SIGSEGV", "SIGILL", "SIGABRT", "SIGBUS", "SIGFPE")
 
 
 def _repair(facts: Installed) -> str:
@@ -58,7 +56,7 @@ def _problem(facts: Installed, entry: Import, attempt: Attempt) -> tuple[Status,
 def _crash(facts: Installed) -> Result:
     outcome = facts.imports.outcome
     begun = re.findall(r"^importing (\S+)$", outcome.output, re.MULTILINE)
-    if not (begun and outcome.signal in _CRASHES):
+    if not (begun and facts.imports.crashed):
         return broke(facts.imports.trouble)
     certain = any(entry.certain for entry in facts.tried if entry.module == begun[-1])
     seen = f"Importing {begun[-1]} kills Python with {outcome.signal}"

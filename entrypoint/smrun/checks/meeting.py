@@ -22,7 +22,6 @@ from smrun.cluster.link import Cluster
 PATIENCE_S = {"gloo": 20.0, "nccl": 90.0}
 _PATIENCE_PER_RANK_S = 0.25
 _NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_", "OFI_", "RDMAV_")
-_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS")
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -189,7 +188,7 @@ def rank_report(outcome: Outcome, host: str, rank: int) -> RankReport:
         return msgspec.structs.replace(found.value, host=host, rank=rank)
     if outcome.timed_out:
         return RankReport(host=host, rank=rank, end="stalled")
-    crashed = outcome.signal in _CRASHES
+    crashed = found.crashed
     error = f"{found.trouble} {outcome.output[-200:]}" if crashed else found.trouble
     return RankReport(host=host, rank=rank, end="error" if crashed else "unable", error=error, first=True)
 

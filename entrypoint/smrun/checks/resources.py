@@ -10,6 +10,9 @@ from smrun.job.model import Channel, Job
 from smrun.machine.deadline import within
 
 RULES = Rules[Host]()
+MORE_SHM = (
+    "Start the container with --shm-size=2g; in SDK v2's local mode, set local.container_config.shm_size."
+)
 LEAST_FREE = GIB
 _OPEN_FILES = 1024
 # A network mount whose server has gone blocks for ever.
@@ -43,7 +46,7 @@ def shm(host: Host) -> Result:
         "warn",
         "/dev/shm cannot be written" if room is None else f"/dev/shm has only {size(room)}",
         "1 GiB or more, for data loader workers and NCCL",
-        "Start the container with --shm-size=2g (shm_size in local mode's container_config).",
+        MORE_SHM,
     )
 
 

@@ -10,6 +10,7 @@ from smrun.checks import efa, meeting, trials
 from smrun.checks.gpus import REPLACE_HOST
 from smrun.checks.meeting import Member
 from smrun.checks.ports import Blocked
+from smrun.checks.resources import MORE_SHM
 from smrun.checks.rules import Result, Rules, broke
 from smrun.checks.skew import Difference
 from smrun.checks.trials import Conclusion
@@ -109,7 +110,7 @@ def ports(facts: Together) -> Result | None:
 def _remedy(conclusion: Conclusion) -> str:
     seen = conclusion.seen.lower()
     if "/dev/shm" in seen or "shared memory" in seen:
-        return "Start the container with --shm-size=2g (shm_size in local mode's container_config)."
+        return MORE_SHM
     # gloo names the address that a peer gave it, which is a loopback one when that peer chose `lo`.
     if any(sign in seen for sign in ("interface", "find address for", "remote=[127.0.0.1]")):
         return "Remove NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, or name the interface between the hosts."
