@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -108,6 +109,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     split = words.index("--") if "--" in words and words[0] in _TAKES_A_COMMAND else len(words)
     args = _parser().parse_args(words[:split])
     args.rest = words[split + 1 :]
+    if args.name == "train":
+        # Process 1 would lose a SIGTERM that came before its handler; a blocked one waits.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     if args.name not in ("train", "run"):
         log.configure(fd=2)
     module = "smrun.train" if args.name == "train" else f"smrun.commands.{args.name}"

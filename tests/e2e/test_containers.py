@@ -7,8 +7,8 @@ import time
 import pytest
 
 from support.containers import IMAGE, container_job, docker, require_image, run_containers
+from support.e2e import assert_trained_together, matrix, once_in, script
 from support.hosts import LAUNCHERS
-from support.scripts import assert_trained_together, matrix, script
 
 pytestmark = pytest.mark.docker
 full = pytest.mark.full
@@ -89,8 +89,8 @@ def test_a_dead_host_is_named(tmp_path, victim, launcher):
         job.wait().assert_failed(1, f"Lost host algo-{victim + 1}", hosts=[job.hosts[1 - victim]])
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS))
-def test_across_a_cut_link_each_host_names_the_other(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("python", LAUNCHERS))
+def test_across_a_cut_link_each_host_names_the_other(tmp_path, launcher):
     with stepping(tmp_path, launcher, smrun_peer_timeout=10, smrun_hang_timeout=3) as job:
         job.start().await_log("is training", 2)
         for host in job.hosts:
@@ -100,8 +100,8 @@ def test_across_a_cut_link_each_host_names_the_other(tmp_path, _, launcher):
             job.assert_failed(1, f"Lost host {other}", "silent for 10 s", hosts=[host])
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS[::-1]))
-def test_a_link_that_is_down_for_twelve_seconds_costs_nothing(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("mpirun", LAUNCHERS))
+def test_a_link_that_is_down_for_twelve_seconds_costs_nothing(tmp_path, launcher):
     with stepping(tmp_path, launcher, steps=100, smrun_hang_timeout=5) as job:
         job.start().await_log("is training", 2)
         for host in job.hosts:
@@ -113,8 +113,8 @@ def test_a_link_that_is_down_for_twelve_seconds_costs_nothing(tmp_path, _, launc
         job.wait().assert_succeeded()
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS))
-def test_the_kernels_out_of_memory_kill_is_named(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("python", LAUNCHERS))
+def test_the_kernels_out_of_memory_kill_is_named(tmp_path, launcher):
     settings = {"fault": "memory", "smrun_launcher": launcher, "smrun_checks": "off"}
     job = run_containers(
         tmp_path,

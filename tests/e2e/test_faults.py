@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from support.e2e import line_of, matrix, script
 from support.hosts import LAUNCHERS, local_job, run_job
-from support.scripts import line_of, matrix, script
 
 # The exit code, the cause, and what the reason must hold beside the rank and its host.
 FAULTS = {

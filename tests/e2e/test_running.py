@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
+from support.e2e import assert_trained_together, script
 from support.hosts import LAUNCHERS, local_job, run_job
-from support.scripts import assert_trained_together, script
 
 SHOW = """
     import json, os, pickle, subprocess, sys

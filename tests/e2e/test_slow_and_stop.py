@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from support.e2e import assert_trained_together, once_in, script
 from support.hosts import LAUNCHERS, local_job, run_job
-from support.scripts import assert_trained_together, matrix, script
 
 GROUP = """
 import json, os, signal, socket, subprocess, sys, threading, time
@@ -62,8 +62,8 @@ def test_a_timeout_of_zero_only_reports_the_hang(tmp_path):
         assert "rank 0 on 127.0.0.1: waiting in barrier" in host.log
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS[::-1]))
-def test_rank_0_may_save_after_the_others_have_exited(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("mpirun", LAUNCHERS))
+def test_rank_0_may_save_after_the_others_have_exited(tmp_path, launcher):
     code = f"""{GROUP}
 for work in [dist.all_reduce(torch.ones(size), async_op=True) for size in (3_000_000, 1)]:
     work.wait()
@@ -76,8 +76,8 @@ if rank == 0:
     assert (job.assert_succeeded().hosts[0].base / "model" / "saved").exists()
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS[1:]))
-def test_a_rank_that_exits_in_a_stop_does_not_cut_short_one_that_saves(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("torchrun", LAUNCHERS[1:]))
+def test_a_rank_that_exits_in_a_stop_does_not_cut_short_one_that_saves(tmp_path, launcher):
     settings = quiet(smrun_launcher=launcher, smrun_nproc_per_node=2)
     env = {"SAVE_SECONDS": "40"}
     with local_job(tmp_path, script("saver"), hosts=1, hyperparameters=settings, env=env) as job:
@@ -88,8 +88,8 @@ def test_a_rank_that_exits_in_a_stop_does_not_cut_short_one_that_saves(tmp_path,
     assert "a checkpoint was written during the stop" in job.log
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS[::-1]))
-def test_a_stop_on_one_host_reaches_the_ranks_of_all(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("mpirun", LAUNCHERS))
+def test_a_stop_on_one_host_reaches_the_ranks_of_all(tmp_path, launcher):
     code = """
         import signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: (print("told"), time.sleep(1), sys.exit(0)))
@@ -149,8 +149,8 @@ dist.barrier()
 """
 
 
-@pytest.mark.parametrize(("_", "launcher"), matrix([0], LAUNCHERS[::-1]))
-def test_a_hang_restarts_all_ranks_from_the_newest_checkpoint(tmp_path, _, launcher):
+@pytest.mark.parametrize("launcher", once_in("mpirun", LAUNCHERS))
+def test_a_hang_restarts_all_ranks_from_the_newest_checkpoint(tmp_path, launcher):
     (saved := tmp_path / "checkpoints").mkdir()
     settings = quiet(smrun_launcher=launcher, smrun_hang_timeout=3, smrun_max_restarts=1)
     job = run_job(

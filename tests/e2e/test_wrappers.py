@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from smrun.rehearsal.hosts import free_master_port
+from support.e2e import line_of, script
 from support.hosts import local_job, run_job
-from support.scripts import line_of, script
 
 NODE = "node=$(( ${SM_CURRENT_HOST##*.} - 1 ))\n"
 WHERE = "--nnodes 2 --node_rank $node --master_addr $MASTER_ADDR --master_port $MASTER_PORT"

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from smrun.machine.probe import read_machine
+from support.e2e import assert_trained_together, script
 from support.hosts import LAUNCHERS, run_job
-from support.scripts import assert_trained_together, script
 
 pytestmark = pytest.mark.gpu
 

@@ -13,6 +13,7 @@ _USUAL_NAME = re.compile(r"(accelerate([-_.].*)?|default_config)\.(ya?ml|json)",
 _TELLING_KEY = re.compile(
     r"""(^|[{,])\s*["']?(distributed_type|compute_environment)["']?\s*:""", re.MULTILINE
 )
+_OTHER_HARDWARE = re.compile(r"distributed_type\W+(XLA|TPU|MULTI_(XPU|NPU|MLU|HPU|MUSA|SDAA|NEURON))\b")
 _MOST_FILES = 200
 
 
@@ -20,7 +21,8 @@ def _is_config(path: Path) -> bool:
     if path.suffix.lower() not in (".yaml", ".yml") and not _USUAL_NAME.fullmatch(path.name):
         return False
     with contextlib.suppress(JobError):
-        return path.is_file() and bool(_TELLING_KEY.search(read_text(path, MIB)))
+        text = read_text(path, MIB) if path.is_file() else ""
+        return bool(_TELLING_KEY.search(text)) and not _OTHER_HARDWARE.search(text)
     return False
 
 
