@@ -34,34 +34,37 @@ Thread 0x2 (most recent call first):
     ("evidence", "cause"),
     [
         (
-            dict(record=traceback("KeyError: 1"), output=OOM, signal="SIGKILL", oom_killed=True),
+            Evidence(record=traceback("KeyError: 1"), output=OOM, signal="SIGKILL", oom_killed=True),
             "user-script-error",
         ),
-        (dict(output=OOM, signal="SIGKILL", oom_killed=True), "host-oom"),
-        (dict(output=OOM, signal="SIGSEGV", oom_killed=True), "native-crash"),
-        (dict(signal="SIGKILL", oom_killed=False), "killed"),
-        (dict(signal="SIGKILL"), "killed"),
-        (dict(exit_code=137, oom_killed=True), "host-oom"),
-        (dict(exit_code=137, oom_killed=False), "killed"),
-        (dict(exit_code=1, output="run.sh: line 2:  9 Killed    python a.py\n", oom_killed=True), "host-oom"),
-        (dict(exit_code=1, output=OOM, oom_killed=True), "cuda-oom"),
-        (dict(record=traceback("SystemExit: 3"), exit_code=3, oom_killed=True), "script-exit"),
-        (dict(record=traceback("SystemExit: 1"), exit_code=1, output=OOM), "cuda-oom"),
+        (Evidence(output=OOM, signal="SIGKILL", oom_killed=True), "host-oom"),
+        (Evidence(output=OOM, signal="SIGSEGV", oom_killed=True), "native-crash"),
+        (Evidence(signal="SIGKILL", oom_killed=False), "killed"),
+        (Evidence(signal="SIGKILL"), "killed"),
+        (Evidence(exit_code=137, oom_killed=True), "host-oom"),
+        (Evidence(exit_code=137, oom_killed=False), "killed"),
         (
-            dict(
+            Evidence(exit_code=1, output="run.sh: line 2:  9 Killed    python a.py\n", oom_killed=True),
+            "host-oom",
+        ),
+        (Evidence(exit_code=1, output=OOM, oom_killed=True), "cuda-oom"),
+        (Evidence(record=traceback("SystemExit: 3"), exit_code=3, oom_killed=True), "script-exit"),
+        (Evidence(record=traceback("SystemExit: 1"), exit_code=1, output=OOM), "cuda-oom"),
+        (
+            Evidence(
                 record=traceback("RuntimeError: DataLoader worker (pid(s) 9) exited unexpectedly"),
                 oom_killed=True,
             ),
             "host-oom",
         ),
-        (dict(record=traceback("KeyboardInterrupt"), exit_code=130), "stopped"),
-        (dict(signal="SIGTERM", output=OOM), "stopped"),
-        (dict(exit_code=5), "unknown"),
-        ({}, "unknown"),
+        (Evidence(record=traceback("KeyboardInterrupt"), exit_code=130), "stopped"),
+        (Evidence(signal="SIGTERM", output=OOM), "stopped"),
+        (Evidence(exit_code=5), "unknown"),
+        (Evidence(), "unknown"),
     ],
 )
 def test_the_order(evidence, cause):
-    assert diagnose(Evidence(**evidence)).cause == cause
+    assert diagnose(evidence).cause == cause
 
 
 def test_memory_is_blamed_only_as_far_as_the_counter_allows():

@@ -86,7 +86,7 @@ def test_a_fault_in_the_diagnosis_still_gives_a_reason(monkeypatch):
 
 @pytest.mark.parametrize("length", [LINE_LIMIT - 20, LINE_LIMIT + 1, 10 << 20])
 def test_both_ends_of_a_long_error_are_kept(length):
-    record = f'Traceback (most recent call last):\n  File "a.py", line 1, in f\nValueError: first {"x " * (length // 2)}last'
+    record = f'  File "a.py", line 1, in f\nValueError: first {"x " * (length // 2)}last'
     for error in (
         diagnosing.diagnose(Evidence(record=record)).error,
         explain([record]).reason.split(" | ")[0],
@@ -96,15 +96,15 @@ def test_both_ends_of_a_long_error_are_kept(length):
 
 
 WRITER = """
-import sys
+import json, sys
 head, kind, count, write = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.stdout.write
-wrap = (lambda text: __import__("json").dumps({"message": text}) + ",") if head else (lambda text: text + "\\n")
+def wrap(text): return json.dumps({"message": text}) + "," if head else text + "\\n"
 write(head)
 for n in range(count):
     word = "".join(chr(97 + int(digit)) for digit in str(n))
     if kind == "steps": write(wrap("step 1 loss 0.5 " * 5) * 12000)
     if kind == "line": write("x" * (1 << 20))
-    if kind == "errors": write("".join(wrap(f"[rank{n}]: Failure{word}{k}Error: a") for k in "abcdefghij") if n % 2 else wrap(f"ERROR {word}"))
+    if kind == "errors": write(wrap(f"[rank{n}]: Failure{word}Error: a") * 5 + wrap(f"ERROR {word}"))
 write(wrap("") + wrap("torch.OutOfMemoryError: CUDA out of memory.") + wrap("ExitCode 1"))
 """
 READER = """

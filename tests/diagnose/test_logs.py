@@ -53,13 +53,16 @@ FORMS = {
     "unindented": lambda text: "\n".join(line.lstrip(" ") for line in text.split("\n")),
     "s3-export": each_line("2026-01-02T03:04:05.678Z {}"),
     "console": each_line("2026-01-02T03:04:05.678+01:00\t{}"),
+    "console-copy": each_line("2026-01-02T03:04:05.678Z\n{}"),
     "logs-tail": each_line(f"2026-01-02T03:04:05.678000+00:00 {STREAM} {{}}"),
     "cli-text": each_line("EVENTS\t1767323045000\t{}\t1767323045000"),
     "markdown": each_line("| 1767323045000 | {}   |"),
     "compose": each_line("abcde-algo-1-x7k2p  | {}"),
     "mpi": lambda text: text if "<stderr>" in text else each_line("[1,mpirank:0,algo-1]<stderr>:{}")(text),
     "json": lambda text: json.dumps({"events": events(text, logStreamName=STREAM)}, indent=4),
-    "json-compact": lambda text: json.dumps({"events": events(NOISE + text), "nextToken": "f/1"}),
+    "json-compact": lambda text: json.dumps(
+        {"events": events(("x" * 999 + "\n") * 65 + text), "nextToken": "f/1"}
+    ),
     "json-lines": lambda text: "\n".join(map(json.dumps, events(text))),
     "json-then-plain": lambda text: '{"message": "starting"}\n' + text,
     "insights": lambda text: json.dumps(events(text, "@timestamp", "@message")[::-1]),
@@ -130,11 +133,14 @@ def test_one_true_failure_among_512_interleaved_ranks(tag):
         (traceback(OOM) + STEPS + traceback(LOST), "RuntimeError"),
         (traceback(OOM) + STEPS[:2] + traceback(LOST), "torch.OutOf"),
         (traceback(OOM, "[rank1]: ") + STEPS + traceback(LOST, "[rank0]: "), "torch.OutOf"),
-        (["Exception ignored in: <function f>\n", *traceback(OOM), *traceback(LOST)], "RuntimeError"),
+        (["Exception ignored in: <f>\n", *traceback(OOM, function="f"), *traceback(LOST)], "RuntimeError"),
         (
             [*traceback(LOST), "E0101 1 api.py:8] failed (exitcode: -11) local_rank: 1\n"],
             "The process was killed",
         ),
+        ([*traceback(LOST), "Exception ignored in: <f>\n", *traceback(OOM, function="f")], "RuntimeError"),
+        (["Exception ignored in: <function f>\n", *traceback(OOM)], "torch.OutOf"),
+        (traceback("subprocess.CalledProcessError: a returned non-zero exit status 139."), "The process was"),
         ([line for line in traceback("KeyError: 1") for _ in range(4)], "KeyError: 1 | at"),
         ([*traceback("KeyError: 1")[:3], "Epoch: 3\n", "KeyError: 1\n"], "KeyError: 1 | at"),
         ([*traceback("ValueError: a"), "step 9 loss 0.5\n", *traceback(LOST)], "ValueError: a | at"),
@@ -146,7 +152,8 @@ def test_one_true_failure_among_512_interleaved_ranks(tag):
         ),
         (
             [
-                "\u256d\u2500 Traceback (most recent call last) \u2500\u256e\n\u2502 /opt/ml/code/a.py:9 in <module> \u2502\n\u2570\u2500\u256f\nKeyError: 1\n"
+                "\u256d\u2500 Traceback (most recent call last) \u2500\u256e\n"
+                "\u2502 /opt/ml/code/a.py:9 in <module> \u2502\n\u2570\u2500\u256f\nKeyError: 1\n"
             ],
             "KeyError: 1 | at a.py",
         ),
@@ -169,7 +176,7 @@ def test_the_first_true_failure_wins(lines, start):
         [*traceback(OOM, function="probe"), *STEPS[:1]],
         [*traceback(OOM), *STEPS[:3]],
         ["ValueError: bad row\n", "Training complete\n"],
-        ["Exception ignored in atexit callback: <function f>\n", *traceback("OSError: gone")],
+        ["Exception ignored in atexit callback: <function f>\n", *traceback("OSError: gone", function="f")],
         ["Exception in thread Thread-1:\n", *traceback("OSError: gone", function="run")],
         ["run.sh: line 2: nvidia-smi: command not found\n", *STEPS],
         [*traceback(LOST, "[rank0]: "), "smrun: the job succeeded after 9 s\n"],

@@ -16,6 +16,8 @@ _BOILERPLATE = re.compile(
     r"^(?:CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE|Search for `cudaError"
     r'|Exception raised from |frame #\d|C\+\+ CapturedTraceback|#\d{1,3} |For more information check|"""$).*'
     r"|(?:If reserved (?:but unallocated )?memory is|See documentation for Memory).*"
+    r"|(?:Check the documentation of torch\.load|\(2\) Alternatively, to load|Re-running `torch\.load`).*"
+    r"|Alternatively, go to: https://pytorch\.org.*"
     r"|\(Request ID: [^)]{0,120}\)|\[(?:enforce fail at |/)[^\]\s]{0,200}:\d{1,6}\](?: \.)?"
     r"|^\[[WEIF][\d :.]{0,40}\w{1,40}\.cpp:\d{1,6}\]|\[PG ID [^\]]{0,80}\]",
     re.MULTILINE,
@@ -82,7 +84,9 @@ def classify(errors: Sequence[Error], hints: Mapping[str, str]) -> Diagnosis:
         other = root if error is last else last
         if match.hint and one_line(match.hint) not in one_line(error.text):
             text = _pair(
-                error, "The log also says", shorten(one_line(_HINT_PREAMBLE.sub("", match.hint)), _SECOND)
+                error,
+                "The log also says",
+                shorten(one_line(_BOILERPLATE.sub("", _HINT_PREAMBLE.sub("", match.hint))), _SECOND),
             )
         elif other is not error and quote(other) != quote(error):
             text = _pair(error, "Caused by" if error is last else "Then", quote(other, _SECOND))

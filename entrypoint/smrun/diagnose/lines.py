@@ -15,10 +15,13 @@ _OCTAL = re.compile(r"#0(00|11|12|15|33)")
 # A carriage return inside a shell's complaint is evidence; any other one redraws a progress bar.
 _QUOTED_RETURN = re.compile(r"\r(?=[:'\"](?:[ :]|$))")
 _HOST = r"(?P<host>algo-\d{1,4})"
+_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+# Text that is copied from the CloudWatch console has each event's time on a line of its own.
+_TIME_ALONE = re.compile(_TIME + r"\s?")
 _MARGIN = re.compile(
     # The tables of the CloudWatch console and the AWS CLI, then the time of day or of the epoch.
     r"(?P<table>\| {1,4}(?=\d{4})|EVENTS\t(?:\d{13,56}\t){0,2})?"
-    r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?(?: {1,4}\| |[ \t])"
+    rf"(?:{_TIME}(?: {{1,4}}\| |[ \t])"
     r"|\d{13}(?: {1,4}\| |[ \t,]))?"
     # A log stream's name, or the label of Docker Compose or of `smrun run`.
     rf"(?:(?:[\w-]{{1,80}}[/-]|\[)?{_HOST}(?:-\w{{1,13}}){{0,2}}(?:\] | {{0,12}}\| ?|(?<=\d{{9}})[ \t]))?"
@@ -101,6 +104,8 @@ class Splitter:
     def split(self, raw: str) -> Iterator[Line]:
         text = _OCTAL.sub(lambda code: chr(int(code[1], 8)), cut(raw))
         text = ESCAPES.sub("", text).replace("\0", "").rstrip("\r")
+        if _TIME_ALONE.fullmatch(text):
+            return
         margin = _MARGIN.match(text)
         assert margin  # Every part of it is optional.
         text = text[margin.end() :]

@@ -129,3 +129,11 @@ def signal_in(exit_code: int | None) -> str | None:
     # A Python wrapper that passes on its child's -9 exits with 247.
     number = -exit_code if exit_code < 0 else 9 if exit_code == 247 else exit_code - 128
     return signal_name(number) if number <= signal.SIGTERM else None
+
+
+def relayed_signal(error: str) -> str | None:
+    """The signal that ended a child, from its parent's exception."""
+    if named := re.search(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,6})", error):
+        return named[1]
+    numbered = re.search(r"(?:exit status|[Ee]xit [Cc]ode:?|ExitCode) (\d{3})\b", error)
+    return signal_in(int(numbered[1])) if numbered else None

@@ -30,7 +30,6 @@ _RELAYED = (
     *("CalledProcessError", "ChildFailedError", "ProcessExitedException", "AlgorithmError"),
     *("ExecuteUserScriptError", "InstallRequirementsError", "UnexpectedStatusException"),
 )
-_RELAYED_SIGNAL = re.compile(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]{2,6})")
 _IN_MESSAGE = re.compile(r"\bRank (\d{1,6})\]")
 
 _Key = tuple[Origin, int | None]
@@ -120,15 +119,18 @@ class Reader:
                 self._advance(source, FINISH)
             elif text[:1] != " " and markers.PROGRESS.search(text) and not notable:
                 self._advance(source, STEP)
+        preface = self._preface
+        if text:
+            self._preface = next((weight for form, weight in _PREFACES if form.search(text)), None)
         if key in self._open:
             reading, failure = self._open[key]
             if reading.feed(text):
                 failure.progress = self._progress[source] if raised(text) else failure.progress
                 return
             self._close(key)
-        self._start(line)
+        self._start(line, preface)
 
-    def _start(self, line: Line) -> None:
+    def _start(self, line: Line, preface: Weight | None) -> None:
         text, key = line.text, (line.source, line.label)
         pure = self._pure or line.label is not None
         reading: Traceback | Dump
@@ -140,14 +142,11 @@ class Reader:
         else:
             if markers.REMARK.search(text):
                 self._keep(self._failure(line, "aside", Error(text=text)))
-            if text:
-                self._preface = next((weight for form, weight in _PREFACES if form.search(text)), None)
             return
         if len(self._open) >= _MOST_OPEN:
             self._close(next(iter(self._open)))
-        weight = "certain" if pure or dump else self._preface or "likely"
+        weight = "certain" if pure or dump else preface or "likely"
         self._open[key] = (reading, self._failure(line, weight))
-        self._preface = None
 
     def _read_summary(self, text: str) -> None:
         if text.startswith("Root Cause (first observed"):
@@ -239,9 +238,12 @@ class Reader:
             failure.signal = markers.signal_name(reading.title)
         elif last.type in _RELAYED:
             failure.weight = "report"
-            failure.signal = found[1] if (found := _RELAYED_SIGNAL.search(last.text)) else None
+            failure.signal = markers.relayed_signal(last.text)
         elif failure.weight == "likely" and not reading.from_top:
             failure.weight = "possible"
+        elif failure.weight in ("ignored", "aside") and reading.from_top and last.type:
+            # No finalizer or thread starts at the top of a program, so that preface was another process's.
+            failure.weight = "likely"
         self._keep(failure)
 
     def _keep(self, failure: Failure, more: _Key | None = None) -> None:

@@ -83,7 +83,7 @@ def _publish(path: Path, data: bytes) -> None:
 
 
 def _cleaned(data: Any, name: str = "") -> Any:
-    """Masked, and without what JSON or a page cannot hold: colour codes, and a file name's undecodable bytes."""
+    """Masked, and without colour codes or the undecodable bytes of a file name, which JSON cannot hold."""
     if isinstance(data, str):
         text = mask(ESCAPES.sub("", mask(data))).encode(errors="replace").decode()
         return MASK if text and is_secret_name(name) else text
@@ -93,7 +93,7 @@ def _cleaned(data: Any, name: str = "") -> Any:
 
 
 def _masked(report: Report) -> Report:
-    """The samples hold only numbers, and are nearly all of a large report. A package's name marks no secret."""
+    """The samples, nearly all of a large report, hold only numbers. A package's name marks no secret."""
     plain = msgspec.to_builtins(replace(report, usage=[], versions={}), enc_hook=str)
     versions = {name: _cleaned(version) for name, version in report.versions.items()}
     return replace(msgspec.convert(_cleaned(plain), Report), usage=report.usage, versions=versions)

@@ -69,10 +69,10 @@ def _idle_gpus(ranks: Sequence[Summary]) -> Note | None:
     ]
     idle = [rank for rank, percent in seen if percent < _IDLE_PERCENT]
     if idle and len(idle) < len(seen):
-        text = f"kept a GPU under {_IDLE_PERCENT}% busy while others worked. Check that each rank uses GPU LOCAL_RANK."
+        text = "left a GPU idle while others worked. Check that each rank uses the GPU of its LOCAL_RANK."
         return _note("Idle GPUs", idle, text)
     if idle:
-        text = f"No GPU was {_IDLE_PERCENT}% busy on average. Check that the model and the batches are on the GPU."
+        text = "Every GPU was idle. Check that the model and the batches are on the GPU."
         return Note("Idle GPUs", text)
     if seen and (mean := fmean(percent for _, percent in seen)) < _STARVED_PERCENT:
         advice = "More loader workers, a larger batch, or data prepared before the job often raises that."

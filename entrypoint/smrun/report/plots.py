@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from statistics import median
+from statistics import fmean, median
 
 from msgspec import Struct
 
@@ -20,6 +20,8 @@ _SLOTS = 100
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800)
 
 Tick = tuple[float, str]
+# Values over time, which runs from 0 to 1.
+Series = Sequence[tuple[float, float]]
 
 
 class Measure(Struct, frozen=True):
@@ -29,6 +31,8 @@ class Measure(Struct, frozen=True):
     # What a rank's bar shows; and the top of the scale, where that is fixed.
     overall: str = "mean"
     top: float | None = None
+    # How many samples on each side are averaged in. One sample only says that a rank waits or does not.
+    reach: int = 0
 
 
 _MEASURES = (
@@ -38,7 +42,7 @@ _MEASURES = (
     ),
     Measure("CPU", "cores", lambda use: use.cpu_cores),
     Measure("Memory", "GiB", lambda use: use.memory / GIB, "peak"),
-    Measure("Waiting in collectives", "%", lambda use: use.waiting * 100, top=100),
+    Measure("Waiting in collectives", "%", lambda use: use.waiting * 100, top=100, reach=2),
 )
 
 
@@ -70,9 +74,16 @@ def duration(seconds: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in parts[first : first + 2] if count)
 
 
-def time_ticks(end: float, width: float, most: int) -> list[Tick]:
-    step = next((step for step in _TIME_STEPS if end / step <= most), end / most)
-    return [(round(n * step / end * width, 1), duration(n * step)) for n in range(int(end / step) + 1)]
+def time_ticks(start: float, end: float, width: float, most: int) -> list[Tick]:
+    span = end - start
+    step = next((step for step in _TIME_STEPS if span / step <= most), span / most)
+    times = (n * step for n in range(math.ceil(start / step), int(end / step) + 1))
+    return [(round((at - start) / span * width, 1), duration(at)) for at in times]
+
+
+def _smoothed(pairs: Series, reach: int) -> Series:
+    values = [value for _, value in pairs]
+    return [(at, fmean(values[max(n - reach, 0) : n + reach + 1])) for n, (at, _) in enumerate(pairs)]
 
 
 def _round_up(value: float) -> float:
@@ -82,28 +93,26 @@ def _round_up(value: float) -> float:
     return next(factor * power for factor in (1, 2, 3, 4, 6, 8, 10, 20) if factor * power >= value)
 
 
-def _points(pairs: Sequence[tuple[float, float]], end: float, top: float) -> str:
+def _points(pairs: Series, top: float) -> str:
     """A single point is doubled, since a line of one point draws nothing."""
     pairs = [*pairs, *pairs] if len(pairs) == 1 else pairs
-    return " ".join(
-        f"{at / end * WIDTH:.1f},{HEIGHT - min(value / top, 1) * HEIGHT:.1f}" for at, value in pairs
-    )
+    return " ".join(f"{at * WIDTH:.1f},{HEIGHT - min(value / top, 1) * HEIGHT:.1f}" for at, value in pairs)
 
 
-def _spread(series: Sequence[Sequence[tuple[float, float]]], end: float, top: float) -> tuple[str, str]:
+def _spread(series: Sequence[Series], top: float) -> tuple[str, str]:
     """The outline of the range of all ranks, and their median. A slot is wide enough to hold every rank."""
     count = max(min(_SLOTS, max(map(len, series)) // 2), 1)
     slots: dict[int, list[tuple[float, float]]] = {}
     for pairs in series:
         for pair in pairs:
-            slots.setdefault(min(int(pair[0] / end * count), count - 1), []).append(pair)
+            slots.setdefault(min(int(pair[0] * count), count - 1), []).append(pair)
     columns = [
         (median(at for at, _ in held), [value for _, value in held]) for _, held in sorted(slots.items())
     ]
     outline = [(at, max(values)) for at, values in columns] + [
         (at, min(values)) for at, values in columns[::-1]
     ]
-    return _points(outline, end, top), _points([(at, median(values)) for at, values in columns], end, top)
+    return _points(outline, top), _points([(at, median(values)) for at, values in columns], top)
 
 
 def colours(usage: Sequence[RankUsage], singled_out: Sequence[tuple[str, int]]) -> dict[tuple[str, int], int]:
@@ -119,22 +128,26 @@ def plots(
     usage: Sequence[RankUsage], summaries: Sequence[Summary], coloured: dict[tuple[str, int], int], end: float
 ) -> list[Plot]:
     drawn = []
+    start = min(min((rank.samples[0].at for rank in usage), default=0), end - 1)
     tints = [coloured.get((each.host, each.rank)) for each in usage]
     for measure in _MEASURES[: None if len(usage) > 1 else -1]:
-        series = [
-            [(each.at, value) for each in rank.samples if (value := measure.value(each)) is not None]
+        series: list[Series] = [
+            [
+                ((each.at - start) / (end - start), value)
+                for each in rank.samples
+                if (value := measure.value(each)) is not None
+            ]
             for rank in usage
         ]
+        series = [_smoothed(pairs, measure.reach) for pairs in series] if measure.reach else series
         if not any(series):
             continue
         top = measure.top or _round_up(max(value for pairs in series for _, value in pairs))
         lines = {
-            tint: _points(pairs, end, top)
-            for tint, pairs in zip(tints, series, strict=True)
-            if tint is not None
+            tint: _points(pairs, top) for tint, pairs in zip(tints, series, strict=True) if tint is not None
         }
         many = len(usage) > COLOURS
-        band, middle = _spread(series, end, top) if many else ("", "")
+        band, middle = _spread(series, top) if many else ("", "")
         bars = [
             (
                 round(index / len(usage) * WIDTH, 2),
@@ -144,7 +157,7 @@ def plots(
             for index, each in enumerate(summaries if many else ())
         ]
         y_ticks = [(HEIGHT * (1 - share), f"{top * share:g}") for share in (0, 0.5, 1)]
-        drawn.append(Plot(measure, time_ticks(end, WIDTH, 5), y_ticks, lines, band, middle, bars))
+        drawn.append(Plot(measure, time_ticks(start, end, WIDTH, 4), y_ticks, lines, band, middle, bars))
     return drawn
 
 

@@ -89,7 +89,7 @@ def print_fields(fields: Mapping[str, str]) -> None:
 
 def _print_plain(line: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(ESCAPES.sub("", line).encode(encoding, errors="backslashreplace").decode(encoding))
+    print(mask(ESCAPES.sub("", line)).encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def _print_table(rows: Sequence[Sequence[tuple[str, str]]]) -> None:

@@ -90,7 +90,8 @@ def _shard_sizes(metadata: bytes) -> dict[str, int]:
     sizes: dict[str, int] = {}
     memo: list[object] = []
     value: object = None
-    shard, numbers = "", []
+    shard = ""
+    numbers: list[int] = []
     for opcode, argument, _ in pickletools.genops(metadata):
         if opcode.name == "MEMOIZE":
             memo.append(value)
