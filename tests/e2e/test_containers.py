@@ -58,7 +58,8 @@ def test_mpi_works_between_hosts_that_have_the_same_host_name(tmp_path):
     code = """
         from mpi4py import MPI
         world = MPI.COMM_WORLD
-        print("sum", world.allreduce(world.rank + 1), "neighbours", world.Split_type(MPI.COMM_TYPE_SHARED).size)
+        near = world.Split_type(MPI.COMM_TYPE_SHARED)
+        print("sum", world.allreduce(world.rank + 1), "neighbours", near.size)
     """
     job = run_containers(
         tmp_path, code, hosts=3, hyperparameters={"smrun_nproc_per_node": 2, "smrun_checks": "off"}

@@ -13,7 +13,7 @@ SHOW = """
     import json, os, pickle, subprocess, sys
     class Own: ...
     pickle.dumps(Own())
-    child = "import faulthandler, sys; print(faulthandler.is_enabled() or sys.excepthook is not sys.__excepthook__)"
+    child = "import faulthandler as f, sys; print(f.is_enabled() or sys.excepthook is not sys.__excepthook__)"
     print("SEEN", json.dumps({
         "argv": sys.argv, "name": __name__, "cwd": os.getcwd(), "env": dict(os.environ),
         "torch": "torch" in sys.modules, "chained": getattr(sys, "users_hook", False),
@@ -258,7 +258,11 @@ def test_the_checks_option_decides_what_a_failed_check_does(tmp_path, mode, code
 
 @pytest.mark.parametrize(("mode", "code"), [("on", 0), ("strict", 1)])
 def test_a_finding_only_warns_unless_checks_are_strict(tmp_path, mode, code):
-    mistaken = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--fast', type=bool)\nparser.parse_args()"
+    mistaken = """
+        import argparse
+        parser = argparse.ArgumentParser(); parser.add_argument("--fast", type=bool)
+        parser.parse_args()
+    """
     job = run_job(tmp_path, mistaken, hosts=1, hyperparameters={"fast": False, "smrun_checks": mode})
     assert job.hosts[0].code == code
     assert "smrun: warning: train.py:3:" in job.log

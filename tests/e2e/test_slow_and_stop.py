@@ -23,7 +23,8 @@ SLOW = {
     "writes": "for _ in range(20): open('part', 'a').write('x'); time.sleep(0.5)",
     "prints": "for _ in range(20): print('.'); time.sleep(0.5)",
     "downloads": (
-        "server = socket.create_server(('127.0.0.1', 0)); ours = socket.create_connection(server.getsockname())\n"
+        "server = socket.create_server(('127.0.0.1', 0))\n"
+        "ours = socket.create_connection(server.getsockname())\n"
         "theirs = server.accept()[0]\n"
         "for _ in range(20): theirs.send(b'x'); ours.recv(1); time.sleep(0.5)"
     ),

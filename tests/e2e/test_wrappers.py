@@ -75,7 +75,7 @@ def test_a_later_stage_that_passes_does_not_excuse_the_training(tmp_path):
 
 
 def test_helpers_that_are_free_to_fail_do_not_fail_the_job(tmp_path):
-    wrapper = "export RANK=0 LOCAL_RANK=0 WORLD_SIZE=1\npython -c 'import absent' || true\npython train.py || true\n"
+    wrapper = "export RANK=0 LOCAL_RANK=0 WORLD_SIZE=1\npython -c 'import absent'\npython train.py || true\n"
     wrapped(tmp_path, wrapper, "raise OSError('optional')", hosts=1).assert_succeeded()
 
 
@@ -121,7 +121,7 @@ SPAWN = """
     import torch.distributed as dist, torch.multiprocessing as mp
 
     def work(rank):
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143) if rank else (time.sleep(3), print("saved"), sys.exit(0)))
+        signal.signal(15, lambda *_: sys.exit(143) if rank else (time.sleep(3), print("saved"), sys.exit(0)))
         dist.init_process_group("gloo", rank=rank, world_size=2)
         dist.barrier()
         print("ready")
@@ -174,7 +174,8 @@ def test_an_import_failure_is_blamed_on_the_wrappers_own_install(tmp_path):
     (project := tmp_path / "older").mkdir()
     (project / "tokenkit.py").write_text("")
     (project / "setup.py").write_text("from setuptools import setup\nsetup(name='tokenkit', version='1.0')")
-    install = f"{sys.executable} -m pip install -q --no-index --no-build-isolation --upgrade --target {packages} {project}"
+    flags = "-q --no-index --no-build-isolation --upgrade"
+    install = f"{sys.executable} -m pip install {flags} --target {packages} {project}"
     wrapper = f"rm -r {packages}/*\n{install}\n{MPIRUN} -np 1 python train.py\n"
     job = wrapped(tmp_path, wrapper, "from tokenkit import Fast", hosts=1, env={"PYTHONPATH": str(packages)})
     job.assert_failed(1, "cannot import name 'Fast'", "own install changed tokenkit 2.0 -> 1.0")

@@ -19,7 +19,10 @@ TRAINER = "import transformers as tf\ntf.Trainer(model=None).train()\n"
 SPREAD = "from transformers import AutoModel\nAutoModel.from_pretrained('a/b', device_map='auto')\n" + TRAINER
 GROUP = "import torch.distributed as d\nd.init_process_group('nccl')\n"
 SPAWN = "import torch.multiprocessing as mp\ndef f(i): pass\nmp.spawn(f, nprocs=2)\n" + GROUP
-HOSTS = "import os, json, torch\nh = json.loads(os.environ['SM_HOSTS'])\ntorch.distributed.init_process_group(rank=h.index(os.environ['SM_CURRENT_HOST']), world_size=len(h))\n"
+HOSTS = """import os, json, torch
+hosts = json.loads(os.environ['SM_HOSTS'])
+torch.distributed.init_process_group(rank=hosts.index(os.environ['SM_CURRENT_HOST']), world_size=len(hosts))
+"""
 LIGHTNING = "import lightning as L\nL.Trainer({}).fit(None)\n"
 MPI = "from mpi4py import MPI\nprint(MPI.COMM_WORLD.rank)\n"
 CONFIG = {"accelerate_config.yaml": "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\n"}

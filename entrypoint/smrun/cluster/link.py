@@ -140,7 +140,7 @@ class Cluster:
             }
 
     def abort(self, verdict: Verdict) -> Verdict:
-        """Asks to end the job. Returns the verdict that stands, which is another host's if that came first."""
+        """Asks to end the job. Returns the verdict that stands: another host's, if that came first."""
         if self.is_leader:
             self.announce(VERDICT, verdict)
         else:

@@ -38,7 +38,7 @@ def judge(peers: Mapping[str, Peer], now: float, started: float, settings: "Sett
     for host, peer in peers.items():
         if why := _loss(peer, now, settings.peer_timeout):
             fix = (
-                f"Read the end of {host}'s log stream. If it shows no error, the instance or the network failed: "
+                f"Read the end of {host}'s log. If it shows no error, the instance or the network failed: "
                 "run the job again, with checkpoints. smrun_peer_timeout sets how long a silence may last."
             )
             error = f"Lost host {host}{' (the leader)' if host == settings.leader else ''}: {why}."

@@ -27,7 +27,7 @@ def is_loopback(address: str | None) -> bool:
 
 
 def listening_address(host: str, peers: Sequence[str]) -> str:
-    """Loopback for a rehearsal on one machine. A job's container has only the job's networks, so all of them."""
+    """Loopback for a rehearsal on one machine; else all networks, since a container has only the job's."""
     own = resolve(host)
     return (
         own if own and is_loopback(own) and all(is_loopback(resolve(peer)) for peer in peers) else "0.0.0.0"

@@ -52,7 +52,7 @@ class _End:
         if absent and not self.noted and now - self.started > _WAITING_NOTE_S:
             self.noted = True
             log.info(
-                f"waiting for {listed(absent)}, for up to {self.settings.join_timeout:g} s (smrun_join_timeout)"
+                f"waiting for {listed(absent)}, up to {self.settings.join_timeout:g} s (smrun_join_timeout)"
             )
 
 
@@ -69,7 +69,8 @@ class _Leader(_End):
             self.socket.bind(f"tcp://{address}:{self.settings.port}")
         except zmq.ZMQError as error:
             raise JobError(
-                f"{cluster.host} cannot listen for the other hosts on port {self.settings.port}: {error.strerror}.",
+                f"{cluster.host} cannot listen for the other hosts on port {self.settings.port}: "
+                f"{error.strerror}.",
                 "Set the variable MASTER_PORT to another port; smrun's own follows it.",
                 cause="rendezvous-failure",
             ) from None

@@ -14,6 +14,7 @@ DISTRIBUTED: tuple[Trait, ...] = ("trainer", "accelerate", "lightning", "process
 
 
 def _once_a_host(case: Situation) -> Choice | None:
+    """A command after `--`, or a host outside the groups that `distribution` names -> python"""
     if case.command:
         return Choice("python", "a command given after `--` runs once a host")
     if case.outside:
@@ -22,20 +23,26 @@ def _once_a_host(case: Situation) -> Choice | None:
 
 
 def _option(case: Situation) -> Choice | None:
+    """The option `launcher` is set -> that one"""
     launcher = case.options.launcher
     return None if launcher == "auto" else Choice(launcher, f"smrun_launcher is {launcher}")
 
 
 def _mpi_flag(case: Situation) -> Choice | None:
+    """`distribution` is `mpi` -> mpirun"""
     return Choice("mpirun", "the job's distribution is mpi") if case.distribution.mpi else None
 
 
 def _named_config(case: Situation) -> Choice | None:
+    """The option `accelerate_config` is set -> accelerate"""
     name = case.options.accelerate_config
     return Choice("accelerate", f"smrun_accelerate_config names {name}") if name else None
 
 
 def _distribution(case: Situation) -> Choice | None:
+    """`distribution` is `torch_distributed`, `pytorchddp` or `smdistributed.dataparallel` -> torchrun;
+    for the last two mpirun, if the script uses mpi4py or AWS's own SMDDP is installed
+    """
     if case.distribution.torch:
         return Choice("torchrun", "the job's distribution is torch_distributed")
     if not case.distribution.data_parallel:
@@ -49,6 +56,9 @@ def _distribution(case: Situation) -> Choice | None:
 
 
 def _own_workers(case: Situation) -> Choice | None:
+    """A shell script; a script that starts its own workers (`mp.spawn`, a `torchrun` subprocess, Lightning on
+    one host); or one that takes its ranks from `SM_HOSTS` -> python
+    """
     if case.script.kind == "shell":
         return Choice("python", "an entry point that is not Python runs once a host")
     if place := case.script.first("starts_workers"):
@@ -61,6 +71,7 @@ def _own_workers(case: Situation) -> Choice | None:
 
 
 def _found_config(case: Situation) -> Choice | None:
+    """An accelerate config in a usual place, and a script that uses accelerate or a Trainer -> accelerate"""
     if case.accelerate_config and (place := case.script.first("trainer", "accelerate")):
         found = f"the source has the accelerate config {case.accelerate_config}"
         return Choice("accelerate", f"{found}, and the script can use it ({place})")
@@ -68,30 +79,36 @@ def _found_config(case: Situation) -> Choice | None:
 
 
 def _mpi4py(case: Situation) -> Choice | None:
+    """The script uses mpi4py -> mpirun"""
     place = case.script.first("mpi4py")
     return Choice("mpirun", f"the script uses mpi4py ({place})") if place else None
 
 
 def _one_process(case: Situation) -> Choice | None:
+    """One host, and a model spread by `device_map="auto"` or a fixed GPU index -> python"""
     if case.hosts == 1 and (place := case.script.first("spread_model", "fixed_gpu")):
         return Choice("python", f"the script is made for one process ({place})")
     return None
 
 
 def _can_distribute(case: Situation) -> Choice | None:
+    """Several GPUs or hosts, and a script that can train distributed (Trainer, TRL, Accelerator, Lightning,
+    `init_process_group`) -> torchrun
+    """
     place = case.script.first(*DISTRIBUTED)
     if not place or case.hosts * case.ranks == 1:
         return None
     size = f"{counted(case.hosts, 'host')} with {counted(case.ranks, 'rank')} each"
     twice = (
-        f"The channel {listed(case.sharded_channels)} is ShardedByS3Key, so each host has only its part of the "
-        "data, and the script's sampler will split that part again. Use FullyReplicated, or shard in one place."
+        f"The channel {listed(case.sharded_channels)} is ShardedByS3Key, so each host has only its part of "
+        "the data, and the script's sampler will split that part again. Use FullyReplicated, or shard once."
     )
     warnings = (twice,) if case.sharded_channels and case.hosts > 1 else ()
     return Choice("torchrun", f"the script can train distributed ({place}), and the job has {size}", warnings)
 
 
 def _plain(case: Situation) -> Choice:
+    """Anything else -> python, with a warning on several hosts"""
     if case.script.first(*DISTRIBUTED):
         return Choice("python", "the job has one host and at most one GPU")
     warnings = []
@@ -107,6 +124,7 @@ def _plain(case: Situation) -> Choice:
     return Choice("python", "the script shows no sign of distributed training", tuple(warnings))
 
 
+# Their docstrings are the table in docs/launchers.md.
 RULES: tuple[Callable[[Situation], Choice | None], ...] = (
     _once_a_host,
     _option,
@@ -118,11 +136,12 @@ RULES: tuple[Callable[[Situation], Choice | None], ...] = (
     _mpi4py,
     _one_process,
     _can_distribute,
+    _plain,
 )
 
 
 def choose(case: Situation) -> Choice:
-    choice = next(filter(None, (rule(case) for rule in RULES)), None) or _plain(case)
+    choice = next(filter(None, (rule(case) for rule in RULES)))
     if case.command or case.outside or case.options.launcher != "auto":
         return choice
     return structs.replace(choice, reason=f"{choice.reason}; smrun_launcher overrides this")

@@ -30,8 +30,8 @@ def refuse_model_parallel(job: Job, stack: Stack) -> None:
     ):
         raise JobError(
             "The job asks for smdistributed.modelparallel (SMP), a library that only AWS's own images have.",
-            "Shard the model with torch's FSDP: set distribution={'torch_distributed': {'enabled': True}}, and "
-            "give the Trainer `fsdp` settings or an accelerate config. See docs/parallelism.md.",
+            "Shard the model with torch's FSDP: set distribution={'torch_distributed': {'enabled': True}}, "
+            "and give the Trainer `fsdp` settings or an accelerate config. See docs/parallelism.md.",
             cause="bad-option",
         )
 

@@ -5,7 +5,7 @@ from smrun.script.model import Script
 
 
 def start(topology: Topology, target: Target, script: Script) -> Start:
-    """A stray LOCAL_RANK makes accelerate refuse a spread model, and keeps Lightning from starting workers."""
+    """A stray LOCAL_RANK makes accelerate refuse a spread model, and Lightning start no workers."""
     upset_by_ranks = script.first(
         "accelerate", "trainer", "lightning", "lightning_one_device", "starts_workers", "ranks_from_hosts"
     )

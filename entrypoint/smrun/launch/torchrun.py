@@ -1,4 +1,4 @@
-"""torchrun with a static rendezvous, which takes its leader from the command line and not from a host name."""
+"""torchrun with a static rendezvous, which takes its leader from the command line, not from a host name."""
 
 from smrun.launch.model import Start, Target, Topology
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from smrun.base.records import Check
-from smrun.base.text import counted
+from smrun.base.text import counted, listed
 from smrun.rehearsal.hosts import local_hosts
 from smrun.rehearsal.play import play
 from smrun.rehearsal.tree import Request
@@ -28,7 +28,8 @@ class Result(Struct, frozen=True):
 def fault(results: Sequence[Result], ranks: int, gpus: int) -> str:
     """What is wrong with a job that has exited 0, if anything."""
     if sorted((each.rank, each.world) for each in results) != [(rank, ranks) for rank in range(ranks)]:
-        return f"the ranks were {sorted(f'{each.rank} of {each.world}' for each in results)}, not one world of {ranks}"
+        found = listed(f"{each.rank} of {each.world}" for each in results)
+        return f"the ranks were {found or 'absent'}, not one world of {ranks}"
     if gpus and sorted(each.device for each in results) != sorted(f"cuda:{rank}" for rank in range(ranks)):
         return f"the ranks trained on {sorted(each.device for each in results)}, not each on its own GPU"
     if any(each.weights != results[0].weights for each in results):

@@ -45,7 +45,8 @@ class Drift:
                 if replaced := [move for move in changes if move.before]:
                     self._replaced += replaced
                     log.warn(
-                        f"the job's own install has changed packages since they were checked: {_described(replaced)}. "
+                        "the job's own install has changed packages since they were checked: "
+                        f"{_described(replaced)}. "
                         "Fix: list them in requirements.txt, where versions that do not fit are caught."
                     )
 

@@ -29,9 +29,8 @@ _SHOWN = ("torch", "transformers", "accelerate", "lightning")
 def _introduce(job: Job, machine: Machine, journal: Journal) -> None:
     gpus, hosts = machine.visible_gpus, job.resources.hosts
     hardware = f"{len(gpus)} x {gpus[0].name}, driver {machine.driver}" if gpus else "no GPU"
-    log.info(
-        f"version {__version__} on {job.host}, {f'one of {len(hosts)} hosts' if hosts[1:] else 'the only host'}: {job.instance_type}, {hardware}"
-    )
+    among = f"one of {len(hosts)} hosts" if hosts[1:] else "the only host"
+    log.info(f"version {__version__} on {job.host}, {among}: {job.instance_type}, {hardware}")
     journal.report.job = {
         "name": job.name,
         "hosts": hosts,

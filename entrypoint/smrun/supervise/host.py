@@ -80,9 +80,10 @@ class Host:
         if rank.hello.role == "launched" and size < room and not self._said_small_world:
             self._said_small_world = True
             log.warn(
-                f"the job's own launcher starts a world of {counted(size, 'rank')}, smaller than the cluster, "
-                f"which has room for {room} on {counted(hosts, 'host')}: hosts train apart, or GPUs stay idle. "
-                "Fix: give that launcher the size of SM_HOSTS, this host's place in it, MASTER_ADDR and SM_NUM_GPUS."
+                f"the job's own launcher starts a world of {counted(size, 'rank')}, smaller than the "
+                f"cluster, which has room for {room} on {counted(hosts, 'host')}: hosts train apart, or GPUs "
+                "stay idle. Fix: give that launcher the size of SM_HOSTS, this host's place in it, "
+                "MASTER_ADDR and SM_NUM_GPUS."
             )
 
     def collect(self, ready: set[int]) -> bool:

@@ -82,7 +82,7 @@ class Ranks:
         return [each.fileno() for each in (self._listener, *self._connections)]
 
     def receive(self, ready: set[int] | None = None) -> bool:
-        """Takes what has come, on all connections or the ready ones. Says whether it was more than samples."""
+        """Takes what has come, on all connections or the ready ones. Says whether it is more than samples."""
         if ready is None or self._listener.fileno() in ready:
             self._accept()
             ready = None

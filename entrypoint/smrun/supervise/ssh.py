@@ -68,7 +68,8 @@ def _write_client(scratch: Path, hosts: tuple[str, ...], offers: Mapping[str, _O
     names = {host: mpirun.alias(hosts, host) for host in hosts[1:]}
     (scratch / "known_hosts").write_text("".join(f"{names[host]} {offers[host].key}\n" for host in names))
     blocks = [
-        f"Host {name}\n HostName {host}\n HostKeyAlias {name}\n Port {offers[host].port}\n User {offers[host].user}\n"
+        f"Host {name}\n HostName {host}\n HostKeyAlias {name}\n"
+        f" Port {offers[host].port}\n User {offers[host].user}\n"
         for host, name in names.items()
     ]
     (scratch / mpirun.SSH_CONFIG).write_text(

@@ -42,7 +42,7 @@ class Watchdog:
     def look(
         self, now: float, ranks: Sequence[Rank], *, launchers: Sequence[int], printed: int, blocked: bool
     ) -> None:
-        """`printed` counts the output outside ranks' own pipes; `blocked` says that the log is holding it up."""
+        """`printed` counts the output outside ranks' own pipes; `blocked` says that the log holds it up."""
         live = [rank for rank in ranks if rank.alive]
         stats, traffic, gpus = processes.table(), self._traffic(), gpu_usage(self._gpus)
         pids = [rank.pid for rank in live]

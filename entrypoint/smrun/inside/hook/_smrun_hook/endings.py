@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from _smrun_hook.channel import Channel
 
 _RECORD_CHARS = 30_000
+_DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 
 
 def _bounded(text: str) -> str:
@@ -77,7 +78,7 @@ class Endings:
         record = "Traceback (most recent call last):\n" + "".join(traceback.format_stack(caller))
         record += f"SystemExit: {status}\n"
         if isinstance(handled := sys.exc_info()[1], Exception):
-            record = f"{_printed(handled)}\nDuring handling of the above exception, another exception occurred:\n\n{record}"
+            record = _printed(handled) + _DURING + record
         self._tell(record, code, certain=False)
 
     def script_ended(self) -> None:

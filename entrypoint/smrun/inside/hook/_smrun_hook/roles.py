@@ -48,7 +48,7 @@ def _is_launcher(pid: int) -> bool:
 
 
 def _started_by_a_launcher() -> bool:
-    """Launchers run helpers too, with -c. A launcher that runs within the user's script has no telling name."""
+    """Launchers run helpers too, with -c. One that runs within the user's script has no telling name."""
     if sys.argv[:1] == ["-c"] or _is_launcher(os.getpid()):
         return False
     mark, inherited = os.environb.get(b"TORCHELASTIC_ERROR_FILE"), None
