@@ -98,7 +98,7 @@ def traits(folder, files, hyperparameters=None, program="train.py"):
         (
             DIST + "node = int(os.environ['SM_CURRENT_HOST'].split('-')[1]) - 1\n"
             "dist.init_process_group(rank=node * 8 + int(os.environ['LOCAL_RANK']))",
-            GROUP,
+            {"process_group"},
         ),
         (HF + "if os.environ['SM_CURRENT_HOST'] == 'algo-1': print()\nTrainer()", {"trainer"}),
         (PL + "L.Trainer()", FREE),

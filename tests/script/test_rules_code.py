@@ -178,6 +178,19 @@ def test_other_pinned_versions_are_not_judged_by_ours(tmp_path):
     assert "transformers==4.40.0" in skipped.message
 
 
+@pytest.mark.parametrize(
+    ("first", "requirements"),
+    [
+        ("", "git+https://example.com/fork/transformers.git@old"),
+        ("import os; os.system('pip install -q transformers[torch]==4.40')", ""),
+        ("import subprocess; subprocess.run(['pip', 'install', '-U', 'transformers'])", ""),
+    ],
+)
+def test_other_ways_to_another_version(tmp_path, first, requirements):
+    files = {"train.py": f"{first}\nfrom transformers import AdamW", "requirements.txt": requirements}
+    assert [(one.rule, one.status) for one in findings_in(tmp_path, files)] == [("missing-name", "skip")]
+
+
 def test_a_comment_silences_a_rule(tmp_path):
     script = """
         import one  # smrun: ignore

@@ -2,15 +2,18 @@
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from smrun.base.errors import JobError
 from smrun.machine.model import Stack
 from smrun.machine.stack import canonical
+from smrun.script import usage
 from smrun.script.model import Place
-from smrun.source.requirements_file import Entry, read_requirements
+from smrun.script.walk.trace import Trace
+from smrun.source.requirements_file import Entry, RequirementsFile, read_requirements
 from smrun.source.satisfied import fits
 
 # Packages whose module has another name.
@@ -72,35 +75,49 @@ class Provided(Struct, frozen=True, kw_only=True):
         )
 
 
-def _place(entry: Entry, code_dir: Path) -> Place:
-    return Place(os.path.relpath(entry.file, code_dir), entry.line, entry.text)
+def _name(entry: Entry, stack: Stack) -> str:
+    """A repository's URL names no package, but `.../transformers.git@main` is plain enough."""
+    repository = canonical(re.sub(r"(\.git)?/?([@#][^/]*)?$", "", entry.location).rpartition("/")[2])
+    return entry.name or (repository if repository in stack.packages else "")
 
 
-def read_provided(code_dir: Path, requirements: str | None, stack: Stack, *, installs: bool) -> Provided:
-    if requirements is None or not os.path.isfile(code_dir / requirements):
-        return Provided(stack=stack, anything=installs)
+def _moved_by_script(trace: Trace, stack: Stack) -> Iterator[tuple[str, Place]]:
+    """The installed packages that the script's own `pip install` names with a version, or upgrades."""
+    for call, text in usage.commands(trace):
+        words = [word.strip("'\"") for word in text.split()]
+        upgrades = {"-U", "--upgrade"} & set(words)
+        for word in words[words.index("install") + 1 :] if "install" in words else ():
+            match = re.fullmatch(r"(?:.*/)?([\w-]+)(?:\[.*\])?([=<>~@.].*)?", word)
+            if match and canonical(match[1]) in stack.packages and (match[2] or upgrades or "/" in word):
+                yield canonical(match[1]), replace(call.place, what=word)
+
+
+def read_provided(trace: Trace, requirements: str | None, stack: Stack, *, installs: bool) -> Provided:
+    code_dir, file, problem = trace.sources.code_dir, RequirementsFile(), ""
+    entries: list[Entry] = []
     try:
-        file = read_requirements(code_dir / requirements)
+        if requirements and os.path.isfile(code_dir / requirements):
+            file = read_requirements(code_dir / requirements)
         entries = [entry for entry in file.entries if entry.applies(stack.markers)]
     except JobError as error:
-        return Provided(stack=stack, anything=True, problem=str(error))
-    installed = [entry for entry in entries if entry.name in stack.packages]
-    moved = [
-        entry
-        for entry in installed
-        if entry.location or not fits(stack.packages[entry.name].version, entry.specifier)
-    ]
-    names = {entry.name for entry in moved}
-    held = {entry.name for entry in installed if "==" in str(entry.specifier)} - names
-    names |= {name for group in _MOVE_TOGETHER if group & names for name in group} - held
+        problem = str(error)
+    moved, held, coming = dict(_moved_by_script(trace, stack)), set(), []
+    for entry in entries:
+        name = _name(entry, stack)
+        if name not in stack.packages:
+            coming.append(entry)
+        elif entry.location or not fits(stack.packages[name].version, entry.specifier):
+            moved[name] = Place(os.path.relpath(entry.file, code_dir), entry.line, entry.text)
+        elif "==" in str(entry.specifier):
+            held.add(name)
+    companions = {name for group in _MOVE_TOGETHER if group & moved.keys() for name in group} - held
+    changing = (companions | moved.keys()) & stack.packages.keys()
+    unnamed = file.values("requirement") or any(not entry.name or entry.extras for entry in coming)
     return Provided(
         stack=stack,
-        coming=tuple(entry.name for entry in entries if entry.name and entry.name not in stack.packages),
-        moved=tuple(_place(entry, code_dir) for entry in moved),
-        changing=frozenset(
-            module for name in names & stack.packages.keys() for module in stack.packages[name].modules
-        ),
-        anything=installs
-        or bool(file.values("requirement"))
-        or any(not entry.name or entry.extras for entry in entries if entry.name not in stack.packages),
+        coming=tuple(entry.name for entry in coming if entry.name),
+        moved=tuple(moved.values()),
+        changing=frozenset(module for name in changing for module in stack.packages[name].modules),
+        anything=installs or bool(problem or unnamed),
+        problem=problem,
     )

@@ -58,7 +58,9 @@ def _from_hosts(trace: Trace) -> Found:
 def _groups(trace: Trace) -> Found:
     for call in reached(trace, rf"{usage.INIT_GROUP}|{usage.DISTRIBUTED}init_device_mesh"):
         rank = call.get("rank", 4)
-        from_launcher = rank and "launcher" in rank.tags and "host" not in rank.tags
+        # A script with a fallback of its own would be misled by a world of one.
+        insists = any(use.name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") for use in trace.needs)
+        from_launcher = rank and insists and "launcher" in rank.tags and "host" not in rank.tags
         if (from_launcher and not call.context.spawned) if rank else not call.arguments.open:
             yield "group_from_env", call.place
     formed = reached(
@@ -128,21 +130,15 @@ def _traits(trace: Trace) -> Found:
 
 
 def _hub_models(trace: Trace) -> Iterator[str]:
-    for call in reached(
-        trace, rf"(?:transformers|peft|trl|diffusers){usage.FROM_PRETRAINED}|{usage.TRL_TRAINER}"
-    ):
+    loaders = rf"(?:transformers|peft|trl|diffusers){usage.FROM_PRETRAINED}|{usage.TRL_TRAINER}"
+    writers = trace.calls_to(rf".*\.save_\w+|{usage.TRAINING_ARGUMENTS}")
+    # A folder that the script saves to, and loads from later, looks like a Hub id.
+    saved = {constant(call.get("output_dir", 0)) for call in writers}
+    for call in reached(trace, loaders):
         name = constant(call.get("pretrained_model_name_or_path", 0) or call.get("model"))
         if isinstance(name, str) and _HUB_ID.fullmatch(name) and call.context.expected:
-            saved = [
-                constant(one.get("output_dir", 0))
-                for one in trace.calls_to(rf".*\.save_\w+|{usage.TRAINING_ARGUMENTS}")
-            ]
-            if (
-                not os.path.exists(trace.locate(name))
-                and name.split("/")[0] not in saved
-                and name not in saved
-            ):
-                yield name
+            local = os.path.exists(trace.locate(name)) or {name, name.partition("/")[0]} & saved
+            yield from () if local else (name,)
 
 
 def _is_certain(imported: Imported) -> bool:

@@ -50,7 +50,7 @@ class Case:
         installs = (
             "installs" in self.script.traits or entry_kind(setting.code_dir, setting.program) == "module"
         )
-        return read_provided(setting.code_dir, setting.requirements, setting.stack, installs=installs)
+        return read_provided(self.trace, setting.requirements, setting.stack, installs=installs)
 
     @cached_property
     def library(self) -> Library | None:
