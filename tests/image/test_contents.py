@@ -38,7 +38,7 @@ def write_wheel(folder, name, *, requires=()):
     folder.mkdir(exist_ok=True)
     info = f"{name}-1.0.dist-info"
     files = {
-        f"{name}.py": f"def main():\n    import importlib.util as u; print('{name}', bool(u.find_spec('torch')))\n",
+        f"{name}.py": f"import importlib.util as u\nmain = lambda: print('{name}', bool(u.find_spec('torch')))",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
         + "".join(f"Requires-Dist: {requirement}\n" for requirement in requires),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
@@ -119,7 +119,11 @@ def test_the_users_python_settings_do_not_reach_smrun(tmp_path):
 
 def test_the_hook_loads_only_when_its_folder_is_named(tmp_path):
     (tmp_path / "_smrun_hook.py").write_text("print('hooked')")
-    script = "python -c 'print(1)'; SMRUN_HOOK=/gone python -c 'print(2)'; SMRUN_HOOK=/hook python -I -c 'print(3)'"
+    script = """
+        python -c 'print(1)'
+        SMRUN_HOOK=/gone python -c 'print(2)'
+        SMRUN_HOOK=/hook python -I -c 'print(3)'
+    """
     done = in_image("bash", "-c", script, options=("--volume", f"{tmp_path}:/hook:ro"))
     assert done.output.split() == ["1", "2", "hooked", "3"]
 
@@ -159,8 +163,9 @@ def test_the_programs_that_scripts_call_are_there():
 
 @pytest.mark.full
 def test_what_fine_tuning_projects_expect_imports():
-    modules = "deepspeed, evaluate, kernels, matplotlib, mlflow, sagemaker_mlflow, sentencepiece, tensorboard, wandb"
-    in_image("python", "-c", f"import {modules}")
+    modules = "deepspeed, evaluate, kernels, matplotlib, sentencepiece"
+    trackers = "mlflow, sagemaker_mlflow, tensorboard, wandb"
+    assert in_image("python", "-c", f"import {modules}, {trackers}").returncode == 0
 
 
 @pytest.mark.full

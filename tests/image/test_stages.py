@@ -80,7 +80,8 @@ def test_the_plugin_loads_with_awss_libfabric_beside_one_open_mpi(with_both):
 def test_smrun_finds_the_compat_libraries_and_the_loader_does_not(with_both):
     program = (
         "import ctypes.util; from smrun.machine.probe import read_machine; machine = read_machine({});"
-        "print(machine.compat_driver, machine.built_with_efa, machine.efa_plugin, ctypes.util.find_library('cuda'));"
+        "print(machine.compat_driver, machine.built_with_efa, machine.efa_plugin);"
+        "print(ctypes.util.find_library('cuda'));"
         "ctypes.CDLL('/usr/local/cuda/compat/libcuda.so.1').cuInit"
     )
     found = in_image("/opt/smrun/bin/python", "-c", program, image=with_both).stdout
