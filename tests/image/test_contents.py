@@ -38,7 +38,8 @@ def write_wheel(folder, name, *, requires=()):
     folder.mkdir(exist_ok=True)
     info = f"{name}-1.0.dist-info"
     files = {
-        f"{name}.py": f"import importlib.util as u\nmain = lambda: print('{name}', bool(u.find_spec('torch')))",
+        f"{name}.py": "from importlib.util import find_spec\n"
+        "main = lambda: print(__name__, bool(find_spec('torch')))",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
         + "".join(f"Requires-Dist: {requirement}\n" for requirement in requires),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
