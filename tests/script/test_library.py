@@ -33,7 +33,9 @@ def test_nothing_that_exists_is_called_missing(library, name):
             wrong += [path] if hasattr(module, member) else []
         # Importing every model would take minutes.
         elif not lazy.get(member, "").startswith("models.") and (keywords := library.keywords(path)):
-            parameters = inspect.signature(getattr(module, member)).parameters.values()
+            # Once imported, a submodule hides the function that has its name.
+            real = getattr(module, member)
+            parameters = () if inspect.ismodule(real) else inspect.signature(real).parameters.values()
             named = (one for one in parameters if one.kind in (one.KEYWORD_ONLY, one.POSITIONAL_OR_KEYWORD))
             wrong += [f"{path}({one.name})" for one in named if not keywords.accepts(one.name)]
     # transformers exports this one by accident, with all else that `dir` finds in its placeholder modules.
