@@ -13,6 +13,7 @@ from smrun.launch.plan import make_plan, situation
 from smrun.machine.model import Machine
 from smrun.machine.stack import read_stack
 from smrun.steps.facts import script_of
+from support.e2e import script
 from support.jobs import make_job
 
 TRAINER = "import transformers as tf\ntf.Trainer(model=None).train()\n"
@@ -117,7 +118,7 @@ def test_what_would_silently_waste_the_job_is_said(plan):
 
 def test_under_python_only_a_bare_process_group_gets_a_world_of_one(plan):
     assert plan(GROUP, hosts=1, gpus=1).env["WORLD_SIZE"] == "1"
-    for code in (GROUP + TRAINER, SPAWN, SPREAD, ""):
+    for code in (GROUP + TRAINER, SPAWN, SPREAD, script("faults"), ""):
         env = plan(code, hosts=1, gpus=1).env
         assert not env.keys() & {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
         assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == ("algo-1", "7777")

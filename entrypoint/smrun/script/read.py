@@ -59,7 +59,7 @@ def _groups(trace: Trace) -> Found:
     for call in reached(trace, rf"{usage.INIT_GROUP}|{usage.DISTRIBUTED}init_device_mesh"):
         rank = call.get("rank", 4)
         # A script with a fallback of its own would be misled by a world of one.
-        insists = any(use.name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") for use in trace.needs)
+        insists = any(use.path in ("RANK", "LOCAL_RANK", "WORLD_SIZE") for use in trace.needs)
         from_launcher = rank and insists and "launcher" in rank.tags and "host" not in rank.tags
         if (from_launcher and not call.context.spawned) if rank else not call.arguments.open:
             yield "group_from_env", call.place

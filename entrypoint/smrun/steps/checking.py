@@ -1,5 +1,7 @@
 """Runs a job's checks, and lets it go on only when all hosts have passed."""
 
+from collections.abc import Callable
+
 from smrun.base import log
 from smrun.base.records import Check
 from smrun.checks import suite
@@ -41,11 +43,14 @@ def _advice(facts: Facts) -> Records:
     return Records(hub.result(), findings)
 
 
-def stop_if_doomed(job: Job, checks: list[Check], report: Report) -> None:
+def stop_if_doomed(
+    job: Job, checks: list[Check], report: Report, advice: Callable[[], Records] = Records
+) -> None:
     """A host that is doomed by itself waits neither for an install nor for the other hosts."""
     report.checks = list(checks)
     if job.options.checks != "warn" and vetting.fatal(Records(checks), "on"):
-        vetting.announce(Records(checks), job.host, job.options.checks)
+        report.findings = advice().findings
+        vetting.announce(Records(checks, report.findings), job.host, "on")
 
 
 def check(facts: Facts, of_host: list[Check], prober: Prober, cluster: Cluster, report: Report) -> None:
@@ -54,7 +59,7 @@ def check(facts: Facts, of_host: list[Check], prober: Prober, cluster: Cluster, 
     checks = of_host + suite.stack_checks(
         job, machine, stack, script, facts.env, prober, needs_torch=facts.needs_torch
     )
-    stop_if_doomed(job, checks, report)
+    stop_if_doomed(job, checks, report, advice.result)
     checks += suite.cluster_checks(
         job,
         world(job),
