@@ -95,7 +95,7 @@ def test_a_rank_that_mpi_keeps_from_exiting_still_ends_the_job(tmp_path, fault, 
     settings = {"smrun_nproc_per_node": 2, "smrun_checks": "off", "smrun_hang_timeout": 8}
     job = run_job(tmp_path, MPI.format(fault=fault), hyperparameters=settings)
     job.assert_failed(code, quoted, "rank 3 on 127.0.0.2")
-    assert job.log.count("sum 10") == 4
+    assert job.log.count("\nsum 10") == 4
 
 
 @pytest.mark.parametrize(
