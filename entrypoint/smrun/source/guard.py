@@ -26,12 +26,12 @@ _MOST_ROUNDS = 12
 _LOG_LINES = 60
 _FIXES = {
     "conflict": "Remove or loosen one of those pins. A package that the image has needs no line at all.",
-    "missing": "Check the name and the version, and that the index has them for this Python.",
+    "missing": "Check the name and the version; for a private index, also the credentials.",
     "hash": "Generate the hashes again, for Linux and this Python.",
     "disk": "Raise the estimator's volume_size, or install it in an image built FROM this one.",
     "build": "Ask for a release that has a wheel, or build it in an image made FROM this one.",
     "network": "Check the index's address and certificate (PIP_CERT), and any proxy.",
-    "other": "Correct the requirement that it names.",
+    "other": "Correct the requirement or the pip setting that it names.",
 }
 
 

@@ -22,12 +22,12 @@ _SHORT |= {"-C": "config-settings", "-U": "upgrade"}
 _WITH_VALUE = {
     *("requirement", "constraint", "editable", "index-url", "pypi-url", "extra-index-url", "find-links"),
     *("trusted-host", "no-binary", "only-binary", "use-feature", "all-releases", "only-final"),
-    *("hash", "config-settings", "global-option", "install-option"),
+    *("hash", "config-settings"),
 }
 # The last three belong on pip's command line, and people paste them from there.
 _FLAGS = {"no-index", "pre", "prefer-binary", "require-hashes"}
 _FLAGS |= {"no-build-isolation", "no-cache-dir", "upgrade"}
-_OF_ONE_LINE = ("hash", "config-settings", "global-option", "install-option")
+_OF_ONE_LINE = ("hash", "config-settings")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|file:", re.IGNORECASE)
 _ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz")
 
