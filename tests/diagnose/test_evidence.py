@@ -67,6 +67,19 @@ def test_the_order(evidence, cause):
     assert diagnose(evidence).cause == cause
 
 
+@pytest.mark.parametrize("record", [traceback("SystemExit: 7"), ""])
+def test_an_earlier_note_about_an_exception_is_not_the_error(record):
+    output = "ImportError: only a note about an optional package\nloading\nthe data is odd\n"
+    error = diagnose(Evidence(record=record, exit_code=7, output=output)).error
+    assert error == "The process exited with code 7. Its last line: the data is odd"
+
+
+@pytest.mark.parametrize("earlier", [OOM + "working\n" * 20, "ImportError: flash_attn is not installed\n"])
+def test_an_error_that_was_handled_does_not_explain_a_later_exit(earlier):
+    found = diagnose(Evidence(record=traceback("SystemExit: 7"), exit_code=7, output=earlier + "no rows\n"))
+    assert (found.cause, found.error.endswith("Its last line: no rows")) == ("script-exit", True)
+
+
 def test_memory_is_blamed_only_as_far_as_the_counter_allows():
     unknown, denied = (diagnose(Evidence(signal="SIGKILL", oom_killed=counter)) for counter in (None, False))
     assert unknown.error == denied.error == "The process was killed by SIGKILL."

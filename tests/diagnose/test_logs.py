@@ -198,6 +198,18 @@ def test_an_exit_code_with_no_error_guesses_nothing():
     assert found.reason == "The process exited with code 3. Its last line: the data is odd"
 
 
+def test_the_stock_toolkits_epilogue_is_not_the_scripts_last_line():
+    error = "2026-01-02 03:04:05,678 sagemaker-training-toolkit ERROR    "
+    log = f'odd\n{error}Reporting training FAILURE\n{error}ExecuteUserScriptError:\nExitCode 7\nErrorMessage ""\n'
+    assert read(log).reason == "The process exited with code 7. Its last line: odd"
+
+
+def test_what_is_repeated_all_through_a_log_hides_nothing():
+    handled = "".join(["x.py:1: UserWarning: again\n", *traceback(OOM, function="probe"), *STEPS * 14])
+    assert explain([handled] * 60).cause == "none"
+    assert explain([handled] * 60 + ["".join(traceback(OOM))]).cause == "cuda-oom"
+
+
 def test_sigkill_in_a_log_is_only_a_guess_at_memory():
     assert "Nothing confirms" in read("loading\n", 137).fix
 

@@ -17,7 +17,7 @@ _BOILERPLATE = re.compile(
     r'|Exception raised from |frame #\d|C\+\+ CapturedTraceback|#\d{1,3} |For more information check|"""$).*'
     r"|(?:If reserved (?:but unallocated )?memory is|See documentation for Memory).*"
     r"|(?:Check the documentation of torch\.load|\(2\) Alternatively, to load|Re-running `torch\.load`).*"
-    r"|Alternatively, go to: https://pytorch\.org.*"
+    r"|Alternatively, go to: https://pytorch\.org.*|This is typically caused by a remote worker.*"
     r"|\(Request ID: [^)]{0,120}\)|\[(?:enforce fail at |/)[^\]\s]{0,200}:\d{1,6}\](?: \.)?"
     r"|^\[[WEIF][\d :.]{0,40}\w{1,40}\.cpp:\d{1,6}\]|\[PG ID [^\]]{0,80}\]",
     re.MULTILINE,

@@ -16,6 +16,8 @@ from smrun.diagnose.tracebacks import Error
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 # A process raises SIGABRT on itself after saying why, and gets SIGTERM when another has failed.
 _CONSEQUENCES = ("SIGABRT", "SIGTERM", "SIGINT", "SIGHUP")
+# In lines. What goes on for longer is the program's ordinary output.
+_LONGEST_MESSAGE = 8
 _CATCH_ALLS = {"user-script-error", "unknown"}
 OUT_OF_MEMORY = "The host ran out of memory, and the kernel killed a process with SIGKILL."
 _GUESS = "Nothing confirms why, but the usual sender is the kernel when RAM runs out. If so: "
@@ -88,6 +90,9 @@ def naming(signal: str | None, diagnosis: Diagnosis) -> Diagnosis:
 
 def _standing(failure: Failure, diagnosis: Diagnosis) -> Standing | None:
     went_on = failure.went_on or 0
+    further = len(failure.errors[-1].text.strip().split("\n")) - 1
+    if failure.is_mention and further > (0 if diagnosis.cause == "unknown" else _LONGEST_MESSAGE):
+        return None
     if failure.weight == "ignored":
         return None
     if is_sudden(failure.signal):
@@ -129,6 +134,13 @@ def candidates(
         for each in found
     ]
     return sorted(found, key=lambda each: (each.standing, each.failure.at))
+
+
+def last_words(failures: Sequence[Failure]) -> Sequence[Failure]:
+    """What can explain a sys.exit: an error just before it, or the failure of a launcher that it ran."""
+    if any(each.weight in ("report", "certain") for each in failures):
+        return failures
+    return [each for each in failures if each.followed_by <= (0 if each.is_mention else _LONGEST_MESSAGE)]
 
 
 def conclude(

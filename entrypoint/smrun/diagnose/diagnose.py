@@ -8,20 +8,33 @@ from smrun.base import log
 from smrun.base.secrets import mask
 from smrun.diagnose.causes import diagnosis_of
 from smrun.diagnose.classify import classify
-from smrun.diagnose.conclude import OUT_OF_MEMORY, Ending, by_signal, candidates, conclude, is_sudden, naming
+from smrun.diagnose.conclude import (
+    OUT_OF_MEMORY,
+    Ending,
+    by_signal,
+    candidates,
+    conclude,
+    is_sudden,
+    last_words,
+    naming,
+)
 from smrun.diagnose.model import Diagnosis, Evidence
 from smrun.diagnose.reader import Failure, Reader
 
 # Of a longer record the start and the end are read, and of longer output the end.
-_MOST = 256 << 10
+_MOST, _MOST_LINES = 64 << 10, 1000
 _NUMBERED_EXIT = re.compile(r"SystemExit(?:: (?:-?\d+|True))?\s*")
 # How a loader or a pool says that a worker vanished, which only the kernel's counter can explain.
 _WORKER_LOST = re.compile(r"killed by signal: Killed|exited unexpectedly|abruptly died|terminated abruptly")
 
 
 def _read(text: str, code_dir: str, *, pure: bool) -> tuple[Reader, list[Failure]]:
-    if len(text) > _MOST:
-        text = f"{text[: _MOST // 2]}\n{text[-_MOST // 2 :]}" if pure else text[-_MOST:]
+    start = "\n".join(text[:_MOST].split("\n")[:_MOST_LINES])
+    end = "\n".join(text[-_MOST:].split("\n")[-_MOST_LINES:])
+    if not pure:
+        text = end
+    elif len(start) + len(end) < len(text):
+        text = f"{start}\n{end}"
     reader = Reader(code_dir, pure=pure)
     reader.feed(mask(text))
     return reader, reader.finish()
@@ -64,7 +77,7 @@ def _diagnose(evidence: Evidence) -> Diagnosis:
         frame=frame,
         by_choice=chose,
     )
-    ranked = candidates(printed, output.hints, evidence.oom_killed)
+    ranked = candidates(last_words(printed) if chose else printed, output.hints, evidence.oom_killed)
     diagnosis, _ = conclude(output, ranked, ending)
     if diagnosis.cause == "unknown" and chose:
         return diagnosis_of("script-exit", diagnosis.error, diagnosis.frame)

@@ -4,23 +4,15 @@ import re
 import signal
 
 # A line with none of these words matters only soon after one that has, which lets a long log be skimmed.
-WORDS = (
-    *("rror", "ERROR", "Traceback", "xception", 'File "', "ail", "FAIL", "WARN", "Warning", "Fatal", "FATAL"),
-    *("CRITICAL", "ignal", "Kill", "kill", "fault", "core dumped", "Abort", "ABORT", "terminate", "imeout"),
-    *("xit", "not found", "No such", "denied", "interpreter", "invalid option", "Illegal", "SUCCESS"),
-    *(
-        "smrun:",
-        "c10d",
-        "requires",
-        "NumPy",
-        "No solution",
-        "No space",
-        "of memory",
-        "Successfully installed",
-    ),
-    *("watchdog", "symbol", "Could not", "corrupt", "free()", "malloc()", "Xid", "FI_EFA"),
-    *("ssh:", "ORTE", "slots", "what():", "memory allocation", "Heartbeat", "Libfabric", "unbound", "bus."),
+# Some lack their first letter, so as to fit either case.
+_WORDS = (
+    'rror|ERROR|Traceback|xception|File "|ail|FAIL|WARN|Warning|Fatal|FATAL|CRITICAL|ignal|Kill|kill|fault'
+    "|core dumped|Abort|ABORT|terminate|imeout|xit|not found|No such|denied|interpreter|invalid option"
+    "|Illegal|SUCCESS|smrun:|socket|requires|No solution|No space|of memory|watchdog|symbol|Could not"
+    "|corrupt|free()|malloc()|Xid|FI_EFA|ssh:|ORTE|slots|what():|memory allocation|Heartbeat|Libfabric"
+    "|unbound|off the bus"
 )
+WORDS = _WORDS.split("|")
 NOTABLE = re.compile("|".join(map(re.escape, WORDS)))
 
 # The process ends after printing one of these, with no Python traceback.
@@ -73,6 +65,10 @@ REPORT = re.compile(
     r"(?P<words>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exception)"
     r"(?: \(core dumped\)|$| {3})"
     r"|Reporting training FAILURE"
+)
+# The first words of a launcher once its child has failed.
+EPILOGUE = re.compile(
+    r"Reporting training FAILURE|Sending process \d|failed \(exitcode|-{70}\n.{0,200}(?:Primary job|MPI_ABORT|mpirun)"
 )
 # Where torchrun's summary places the first failure.
 SUMMARY = re.compile(r"^\s{0,4}(?:host {1,8}: (?P<host>\S{1,64})|rank {1,8}: (?P<rank>\d{1,6}) \(local_rank)")

@@ -9,6 +9,7 @@ from msgspec import Struct
 from smrun.diagnose import markers
 from smrun.diagnose.causes import hint_patterns
 from smrun.diagnose.lines import Line, Origin, Splitter
+from smrun.diagnose.skim import Skimmer, shapes
 from smrun.diagnose.tracebacks import DUMP, FRAME, HEADER, Dump, Error, Traceback, raised
 
 _MOST_OPEN = 1024
@@ -46,8 +47,16 @@ class Failure(Struct, kw_only=True):
     progress: int
     # How far they got after it, once a launcher has reported a failure.
     went_on: int | None = None
+    # The line on which its frames end, and how many lines follow that.
+    ended_at: int = 0
+    followed_by: int = 0
     signal: str | None = None
     exit_code: int | None = None
+
+    @property
+    def is_mention(self) -> bool:
+        """A line that names an exception, with no traceback before it."""
+        return self.weight == "possible" and bool(self.errors[0].type) and not self.errors[0].stack
 
 
 class Reader:
@@ -59,7 +68,7 @@ class Reader:
         # smrun's own verdict, as (cause, reason); and the first failure in torchrun's summary.
         self.verdict: tuple[str, str] | None = None
         self.summary = Origin()
-        self._splitter = Splitter()
+        self._skimmer, self._splitter = Skimmer(), Splitter()
         self._code_dir = code_dir
         self._pure = pure
         self._open: dict[_Key, tuple[Traceback | Dump, Failure]] = {}
@@ -75,14 +84,24 @@ class Reader:
     def feed(self, block: str) -> None:
         """Takes whole lines."""
         self._tail = (self._tail + block[-16384:])[-16384:]
-        attending = self._pure or self._count < self._attend_until
-        if not attending and not any(word in block for word in markers.WORDS):
+        forms = shapes(block)
+        wanted = self._skimmer.worth_reading(forms)
+        if not wanted and not self._attending:
+            self._count += len(forms)
             return
-        for raw in block.removesuffix("\n").split("\n"):
+        for raw, shape in zip(block.removesuffix("\n").split("\n"), forms, strict=False):
             self._count += 1
-            if self._pure or self._count < self._attend_until or markers.NOTABLE.search(raw):
+            if shape in wanted or self._attending:
                 for line in self._splitter.split(raw):
                     self._read(line)
+                if not self._attending and self._preface is None:
+                    self._skimmer.came_to_nothing(shape)
+            else:
+                self._preface = None
+
+    @property
+    def _attending(self) -> bool:
+        return self._pure or self._count < self._attend_until
 
     def finish(self) -> list[Failure]:
         for line in self._splitter.finish():
@@ -92,13 +111,15 @@ class Reader:
         failures = sorted((each for kind in self._kinds.values() for each in kind), key=lambda each: each.at)
         for failure in failures:
             self._settle(failure)
+            failure.followed_by = self._count - max(failure.at, failure.ended_at)
         return failures
 
     def last_line(self) -> str:
-        """The last line that is neither a bar, nor a launcher's or a library's chatter."""
-        for raw in reversed(self._tail.split("\n")[-12:]):
+        """The last words before a launcher's own, other than a bar or a library's chatter."""
+        before, *after = markers.EPILOGUE.split(self._tail, maxsplit=1)
+        for raw in reversed(before.split("\n")[-12 : -1 if after else None]):
             for line in reversed(list(Splitter().split(raw))):
-                if line.text.strip() and not line.is_bar and not markers.CHATTER.search(line.text):
+                if re.search(r"\w", line.text) and not line.is_bar and not markers.CHATTER.search(line.text):
                     return line.text
         return ""
 
@@ -124,6 +145,7 @@ class Reader:
             self._preface = next((weight for form, weight in _PREFACES if form.search(text)), None)
         if key in self._open:
             reading, failure = self._open[key]
+            failure.ended_at = failure.ended_at if reading.complete else self._count
             if reading.feed(text):
                 failure.progress = self._progress[source] if raised(text) else failure.progress
                 return

@@ -105,14 +105,6 @@ def _page(report: Report) -> bytes:
     return render(report).encode()
 
 
-def preload() -> None:
-    """Does the slow part of `write_report` ahead of time. It may run in a thread."""
-    with contextlib.suppress(Exception):
-        from smrun.report.page import template
-
-        template()
-
-
 def write_report(folder: Path, report: Report) -> None:
     """Writes report.json and report.html."""
     try:

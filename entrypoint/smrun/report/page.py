@@ -1,6 +1,5 @@
 """report.html: one page with no script and no link, so that it opens anywhere."""
 
-import functools
 import json
 import re
 import shlex
@@ -64,8 +63,7 @@ def _checks(checks: Sequence[Check]) -> list[tuple[Check, list[str]]]:
     return sorted(rows, key=lambda row: _ORDER.index(row[0].status))
 
 
-@functools.cache
-def template() -> jinja2.Template:
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -77,8 +75,6 @@ def template() -> jinja2.Template:
         size=size, counted=counted, listed=listed, duration=plots.duration, text=_text, shell=shlex.join
     )
     environment.globals["geometry"] = plots
-    for name in environment.list_templates():
-        environment.get_template(name)
     return environment.get_template("page.html")
 
 
@@ -99,7 +95,7 @@ def render(report: Report) -> str:
     noted = notes(summaries)
     blamed = [(verdict.host, verdict.rank)] if verdict and verdict.host and verdict.rank is not None else []
     coloured = plots.colours(usage, [*blamed, *(rank for note in noted for rank in note.ranks)])
-    return template().render(
+    return _template().render(
         report=report,
         verdict=verdict,
         diagnosis=diagnosis,
