@@ -200,7 +200,8 @@ def test_an_exit_code_with_no_error_guesses_nothing():
 
 def test_the_stock_toolkits_epilogue_is_not_the_scripts_last_line():
     error = "2026-01-02 03:04:05,678 sagemaker-training-toolkit ERROR    "
-    log = f'odd\n{error}Reporting training FAILURE\n{error}ExecuteUserScriptError:\nExitCode 7\nErrorMessage ""\n'
+    log = f"odd\n{error}Reporting training FAILURE\n{error}ExecuteUserScriptError:\n"
+    log += 'ExitCode 7\nErrorMessage ""\n'
     assert read(log).reason == "The process exited with code 7. Its last line: odd"
 
 

@@ -138,8 +138,9 @@ def test_deepspeed_alone_and_under_the_trainer(copy, saved, tmp_path, inside):
 
 
 def test_nested_folders_among_clutter_and_nothing_is_touched(copy, saved, tmp_path):
-    run = copy("trainer", "team/run one")
+    run = copy("trainer", "team/run temp_0.7")
     (run / "checkpoint-10/optimizer.pt.sagemaker-uploading").touch()
+    (run / "checkpoint-10/offsets.bin").write_bytes(bytes(8))
     shutil.copytree(run / "checkpoint-5", run / "tmp-checkpoint-15")
     shutil.copy(saved / "plain/model-5.pt", tmp_path / "cache-999.pt")
     (tmp_path / "notes.ckpt").write_text("not a checkpoint")
@@ -148,7 +149,7 @@ def test_nested_folders_among_clutter_and_nothing_is_touched(copy, saved, tmp_pa
     (tmp_path / os.fsdecode(b"\xff.pt")).touch()
     os.mkfifo(tmp_path / "pipe.ckpt")
     before = {path: path.stat().st_mtime_ns for path in files_of(tmp_path / "team")}
-    assert (chosen(tmp_path).path, chosen(tmp_path).warnings) == ("team/run one/checkpoint-10", ())
+    assert (chosen(tmp_path).path, chosen(tmp_path).warnings) == ("team/run temp_0.7/checkpoint-10", ())
     assert {path: path.stat().st_mtime_ns for path in files_of(tmp_path / "team")} == before
 
 

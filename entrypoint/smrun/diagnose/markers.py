@@ -68,7 +68,8 @@ REPORT = re.compile(
 )
 # The first words of a launcher once its child has failed.
 EPILOGUE = re.compile(
-    r"Reporting training FAILURE|Sending process \d|failed \(exitcode|-{70}\n.{0,200}(?:Primary job|MPI_ABORT|mpirun)"
+    r"Reporting training FAILURE|Sending process \d|failed \(exitcode"
+    r"|-{70}\n.{0,200}(?:Primary job|MPI_ABORT|mpirun)"
 )
 # Where torchrun's summary places the first failure.
 SUMMARY = re.compile(r"^\s{0,4}(?:host {1,8}: (?P<host>\S{1,64})|rank {1,8}: (?P<rank>\d{1,6}) \(local_rank)")

@@ -43,8 +43,8 @@ def _archive_is_whole(path: Path, size: int) -> bool:
     start = read(path, 4)
     if start == _ZIP_START:
         return size > _END_RECORD and read(path, 4, size - _END_RECORD) == _ZIP_END
-    # Other formats, as of torch before 1.6, have no end mark. Zeros are space that was never written.
-    return not _ZIP_START.startswith(start) and any(start)
+    # Other formats, as of torch before 1.6, have no end mark. Zeros were never written, or are raw data.
+    return not _ZIP_START.startswith(start) and (any(start) or path.suffix == ".bin")
 
 
 def _safetensors_is_whole(path: Path, size: int) -> bool:

@@ -15,7 +15,7 @@ MOST_ENTRIES = 20_000
 
 # The S3 sync's markers, and files that a writer has not yet renamed.
 _TEMPORARY = re.compile(
-    r"\.sagemaker-upload(?:ing|ed)$|(?:^\.?|[._-])(?:tmp|temp|partial|incomplete)(?:$|[._-])"
+    r"\.sagemaker-upload(?:ing|ed)$|^\.?tmp[._-]|[._-]tmp(?:$|\.)|\.(?:temp|partial|incomplete)$"
 )
 _STEP_FOLDER = re.compile(
     r"(?i)(?:^|[._-])(?:step|iter(?:ation)?|epoch|checkpoint|ckpt)s?[._=-]?\d|^\d{1,9}$"
