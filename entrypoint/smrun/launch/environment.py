@@ -7,6 +7,7 @@ from pathlib import Path
 from smrun.job.model import Job
 from smrun.job.options import Launcher
 from smrun.launch.model import Situation, Topology
+from smrun.machine.cuda import numbers
 
 HOOK = Path(__file__).parents[1] / "inside" / "hook"
 
@@ -30,7 +31,9 @@ def _lightning(case: Situation, launcher: Launcher, topology: Topology) -> dict[
     return added
 
 
-def defaults(job: Job, case: Situation, launcher: Launcher, topology: Topology, cpus: int) -> dict[str, str]:
+def defaults(
+    job: Job, case: Situation, launcher: Launcher, topology: Topology, cpus: int, torch: str
+) -> dict[str, str]:
     added = {
         "MASTER_ADDR": topology.master_addr,
         "MASTER_PORT": str(topology.master_port),
@@ -48,6 +51,12 @@ def defaults(job: Job, case: Situation, launcher: Launcher, topology: Topology, 
     if case.gpus and len(topology.hosts) > 1:
         # NCCL tells hosts apart by gethostname(), which has been the same on all of a job's hosts.
         added["NCCL_HOSTID"] = job.host
+    if launcher == "python":
+        # A torchrun of the user's with a c10d rendezvous would hand its ranks gethostname() as their leader.
+        added["PET_LOCAL_ADDR"] = job.host if len(topology.hosts) > 1 else "127.0.0.1"
+    if numbers(torch) < (2, 14):
+        # The watchdog reads the flight recorder, which older releases leave off.
+        added["TORCH_FR_BUFFER_SIZE"] = "2000"
     if topology.nproc_per_node > 1 or launcher == "accelerate":
         added["OMP_NUM_THREADS"] = str(1 if case.gpus else max(cpus // topology.nproc_per_node, 1))
     if job.distribution.mpi or job.distribution.data_parallel or case.script.first("smddp"):

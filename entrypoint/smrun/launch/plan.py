@@ -142,8 +142,8 @@ def make_plan(
         ),
     }
     start = starts[launcher]()
-    optional = environment.defaults(job, case, launcher, topology, machine.cpus) | start.env
     torch = stack.versions.get("torch", "")
+    optional = environment.defaults(job, case, launcher, topology, machine.cpus, torch) | start.env
     return Plan(
         launcher=launcher,
         reason=choice.reason,

@@ -9,6 +9,7 @@ from smrun.cluster.link import Cluster
 from smrun.diagnose.model import Verdict
 from smrun.diagnose.reason import reason
 from smrun.job.model import Job
+from smrun.report.model import SCRIPT_STARTED
 from smrun.steps import checkpoints
 from smrun.steps.background import unless_ended
 from smrun.steps.journal import Journal
@@ -55,7 +56,7 @@ def run_attempt(
         )
         _say_start(job, setup)
         host.start(warm, ssh)
-        journal.event("started the script")
+        journal.event(SCRIPT_STARTED)
         return supervise(host, cluster, signals, job.options, attempt, journal, on_stop)
     finally:
         host.close()
