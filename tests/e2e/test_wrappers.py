@@ -181,3 +181,14 @@ def test_an_import_failure_is_blamed_on_the_wrappers_own_install(tmp_path):
     job.assert_failed(1, "cannot import name 'Fast'", "own install changed tokenkit 2.0 -> 1.0")
     assert "changed packages since they were checked: tokenkit 2.0 -> 1.0" in job.log
     assert job.hosts[0].report["version_changes"] == [{"name": "tokenkit", "before": "2.0", "after": "1.0"}]
+
+
+def test_a_server_that_the_wrapper_leaves_behind_does_not_keep_the_job_alive(tmp_path):
+    server = """
+        import time, torch.distributed as dist
+        dist.init_process_group("gloo", rank=0, world_size=1)
+        open("up", "w").close()
+        time.sleep(3600)
+    """
+    wrapper = "python train.py > server.log 2>&1 &\nuntil [ -e up ]; do sleep 0.1; done\n"
+    wrapped(tmp_path, wrapper, server, hosts=1).assert_succeeded()

@@ -55,8 +55,10 @@ def failed_at(rank: Rank) -> float:
     return rank.left_at or rank.ended_at or rank.started_at
 
 
-def ended_by_launcher(rank: Rank, ranks: Sequence[Rank]) -> bool:
-    """The user's launcher kills the other ranks when one fails."""
+def ended_by_its_starter(rank: Rank, ranks: Sequence[Rank]) -> bool:
+    """The user's launcher kills the other ranks when one fails, and a wrapper may shut its server down."""
+    if rank.hello.role == "joined" and ending(rank) == 128 + signal.SIGINT:
+        return True
     return (
         not rank.direct
         and ending(rank) in (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM)

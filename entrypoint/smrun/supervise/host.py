@@ -2,7 +2,7 @@
 
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from smrun.diagnose.causes import known
 from smrun.diagnose.model import Diagnosis
 from smrun.launch.model import Plan
 from smrun.supervise import processes, start
-from smrun.supervise.failures import Examiner, ended_by_launcher, ending, run_again
+from smrun.supervise.failures import Examiner, ended_by_its_starter, ending, run_again
 from smrun.supervise.ranks import Rank, Ranks
 from smrun.supervise.relay import Relay, Stream
 from smrun.supervise.ssh import Server
@@ -95,10 +95,11 @@ class Host:
                 rank.end(ended[rank.pid])
         if self._entry and self._entry.pid in ended:
             self._entry.returncode, self._entry_ended_at = ended[self._entry.pid], time.monotonic()
-        if not (self._stop and self._live):
-            for rank in self.ranks.all:
-                if not rank.direct and not rank.alive:
-                    self.ranks.release(rank)
+        # With a rank that has no hook, only the launcher's own end will tell that all have finished.
+        unhooked = len(self._direct) < self._expected
+        for rank in () if self._stop and self._live else self.ranks.all:
+            if not rank.alive and (not rank.direct or (unhooked and rank.code == 0)):
+                self.ranks.release(rank)
         return news or bool(ended)
 
     @property
@@ -156,29 +157,34 @@ class Host:
         if self._stop:
             entry_runs = self._entry is not None and self._entry.returncode is None and not self._direct
             return not (entry_runs or any(rank.alive for rank in self.ranks.all) or self._stop.waits())
-        return self._entry_over and not self._live
+        # A server that the script left running may have a process group too, and never ends by itself.
+        awaited = (rank.hello.role != "joined" or self._script_is_in_a_group for rank in self._live)
+        return self._entry_over and not any(awaited)
+
+    @property
+    def _script_is_in_a_group(self) -> bool:
+        """Then the ranks that it has started are its peers, as Lightning's are, and it is no wrapper."""
+        return any((rank.group_size or 1) > 1 for rank in self._direct)
 
     @property
     def _shared_output(self) -> list[Stream]:
         return [*self._entry_output, *(stream for rank in self._direct for stream in rank.streams)]
 
-    def _rank_failures(self, now: float) -> dict[Rank, Failure]:
-        found = {}
+    def _rank_failures(self, now: float) -> Iterator[Failure]:
         for rank in self.ranks.all:
-            # A rank's own helper, which formed a group of one, may be free to fail.
+            # A script's own helper, in a group of one, may be free to fail.
             helper = rank.hello.role == "joined" and rank.group_size == 1 and self._direct
-            if helper or ended_by_launcher(rank, self.ranks.all):
+            if helper or ended_by_its_starter(rank, self.ranks.all):
                 continue
             if failure := self._examiner.of_rank(rank, self._shared_output, now):
-                counts = rank.direct or self._entry_over or any(each.group_size for each in self._direct)
+                counts = rank.direct or self._entry_over or self._script_is_in_a_group
                 number = None if self._is_wrapper(rank) else rank.number
-                found[rank] = structs.replace(failure, rank=number, counts=counts and failure.final)
-        return found
+                yield structs.replace(failure, rank=number, counts=counts and failure.final)
 
     def _failures(self, now: float) -> list[Failure]:
         if self._overdue:
             return [self._overdue]
-        failures = list(self._rank_failures(now).values())
+        failures = list(self._rank_failures(now))
         entry = self._entry
         if entry and entry.returncode and not any(rank.pid == entry.pid for rank in self.ranks.all):
             own = self._examiner.of_launcher(entry.returncode, now - self._entry_ended_at, self._entry_output)
