@@ -143,15 +143,16 @@ def test_the_buildspec_pushes_the_real_image(ecr):
         "COMPAT": "off",
     }
 
-    codebuild(ROOT, ecr.env | here, timeout=3000)
+    done = codebuild(ROOT, ecr.env | here, timeout=3000)
 
     uri = f"{ecr.registry}/smrun:{tag(stack)}"
     manifest = ecr.get(f"smrun/manifests/{tag(stack)}").json()
     assert manifest["mediaType"] == SCHEMA_2
+    assert "selftest passed" in done.stderr
     print("compressed bytes:", sum(layer["size"] for layer in manifest["layers"]))
     run("docker", "rmi", uri)
     run("docker", "pull", uri, env=ecr.env)
-    assert in_image("selftest", image=uri).returncode == 0
+    assert in_image("--version", image=uri).stdout == f"smrun {__version__}\n"
 
 
 def test_the_buildspec_has_the_dockerfiles_base_and_turns_on_efa_and_compat():
