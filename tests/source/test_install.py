@@ -59,6 +59,7 @@ def shelf(tmp_path_factory):
     for version in ("0.10.0", "0.13.2", "0.17.1", "0.22.0"):
         wheel(folder, "peft", version, "transformers", "torch")
     plain = {
+        "accelerate": "0.29.3 0.34.2 1.16.0",
         "numpy": "1.26.4 2.4.6",
         "pyarrow": "25.0.0 27.0.0",
         "kernels": "0.10.5 0.19.3",
@@ -183,6 +184,12 @@ def test_moves_what_is_asked_with_its_companions_and_no_more(env, capfd, require
     log = capfd.readouterr().out
     assert all(f"{name} {STACK[name]} -> {changed[name]}" in log for name in changed.keys() & STACK)
     assert "warning" not in log
+
+
+@pytest.mark.parametrize(("peft", "accelerate"), [("peft", "0.29.3"), ("peft==0.13.2", "0.34.2")])
+def test_accelerate_goes_back_no_further_than_a_pinned_peft_allows(env, url, peft, accelerate):
+    env.add("--index-url", url, "accelerate")
+    assert env.install(f"transformers==4.40.2\n{peft}")["accelerate"] == accelerate
 
 
 def test_a_companion_that_cannot_follow_stays_with_a_warning(env, capfd):

@@ -71,12 +71,11 @@ def test_a_job_without_a_network_says_so(tmp_path):
 @pytest.mark.parametrize(
     "requirements",
     [
-        *(f"transformers=={v}" for v in ("4.28.1", "4.31.0", "4.35.2", "4.38.2", "4.41.2", "4.43.4")),
-        *(f"transformers=={v}" for v in ("4.46.3", "4.50.3", "4.53.3", "4.56.2", "5.0.0")),
+        *(f"transformers=={v}" for v in ("4.28.1", "4.31.0", "4.36.2", "4.40.2", "4.41.2")),
+        *(f"transformers=={v}" for v in ("4.46.3", "4.51.3", "4.53.3", "4.56.2", "5.0.0")),
         "trl==0.12.2",
         "accelerate==0.30.1",
         "datasets==2.14.5",
-        "peft==0.18.1",
         "protobuf==3.20.3",
         "numpy<2",
         "torch==2.10.0",

@@ -1,6 +1,7 @@
 """Decides what must move along with the packages that a job has moved."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -67,12 +68,25 @@ def changes(before: Stack, after: Stack) -> dict[str, str]:
     return {name: version for name, version in after.versions.items() if old.get(name) != version}
 
 
-def _end_for_add_on(name: str, series: Series) -> Series | None:
-    """The first transformers that is too new for this peft or trl."""
-    suiting = min((getattr(era, name) for era in ERAS if getattr(era, name) >= series), default=None)
-    if suiting is None:
-        return None
-    return next((era.transformers for era in ERAS if getattr(era, name) > suiting), ERAS_END)
+def _era_of_add_on(name: str, release: Series) -> Era | None:
+    """The last era that this peft or trl belongs to; None for one that is newer than all."""
+    series = min((getattr(era, name) for era in ERAS if getattr(era, name) >= release[:2]), default=None)
+    return next((era for era in reversed(ERAS) if getattr(era, name) == series), None)
+
+
+def _after(series: Series) -> Series:
+    return (series[0], series[1] + 1)
+
+
+def _ends_by_era(moved: dict[str, Series], asked: set[str]) -> Iterator[tuple[str, Series]]:
+    add_ons = [_era_of_add_on(name, moved[name]) for name in ("peft", "trl") if name in asked & moved.keys()]
+    for era in filter(None, add_ons):
+        yield "transformers", next((later.transformers for later in ERAS if later > era), ERAS_END)
+    if moved.get("transformers", ERAS_END) < ERAS[-1].transformers:
+        era = max(era for era in ERAS if era.transformers <= moved["transformers"])
+        yield from (("peft", _after(era.peft)), ("trl", _after(era.trl)))
+        # A later peft or trl that the job pins needs the accelerate of its own day.
+        yield "accelerate", _after(max((each or ERAS[-1]).accelerate for each in (era, *add_ons)))
 
 
 def _ends_for_kernels(stack: Stack) -> list[Series]:
@@ -89,14 +103,9 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
     """
     moved = {name: series for name in changes(before, after) if (series := _release(after, name))}
     ends = [(other, end) for name, first, other, end in UNDECLARED if moved.get(name, first) < first]
-    if moved.get("transformers", ERAS_END) < ERAS[-1].transformers:
-        era = next(era for era in reversed(ERAS) if era.transformers <= moved["transformers"])
-        ends += [(name, (last[0], last[1] + 1)) for name, last in zip(Era._fields[1:], era[1:], strict=True)]
+    ends += _ends_by_era(moved, asked)
     if "transformers" in moved:
         ends += [("kernels", end) for end in _ends_for_kernels(after)]
-    for name in {"peft", "trl"} & asked & moved.keys():
-        if end := _end_for_add_on(name, moved[name][:2]):
-            ends.append(("transformers", end))
     return {
         name: "<" + ".".join(map(str, end))
         for name, end in sorted(ends, reverse=True)

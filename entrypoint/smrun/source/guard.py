@@ -122,7 +122,7 @@ def _failure(label: str, error: InstallError, session: Session, *, strict: bool)
             "CA_REPOSITORY_ARN or PIP_INDEX_URL, or ship wheels in source_dir and add `--find-links FOLDER`.",
             cause="no-internet",
         )
-    log.info("\n".join(error.output.splitlines()[-_LOG_LINES:]))
+    log.info("\n".join(f"  {line}" for line in error.output.splitlines()[-_LOG_LINES:]))
     fix = _FIXES[error.kind]
     if strict and error.kind == "conflict":
         fix = "The image's versions count as pins while smrun_requirements is strict: set it to guard."

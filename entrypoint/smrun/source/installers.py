@@ -110,7 +110,7 @@ def _shared_arguments(
     # Companions are ours and have no hashes. And where hashes are required, uv takes only exact constraints.
     hashed = settings.is_on("require-hashes") and not request.companions
     limits.write_text("".join(f"{c}\n" for c in request.constraints if "==" in c or not hashed), "utf-8")
-    arguments = ["-r", str(wanted), "-c", str(limits)]
+    arguments = ["-r", str(wanted), *(["-c", str(limits)] if request.constraints else [])]
     for entry in filter(_on_command_line, request.entries):
         arguments += ["-e", entry.location] if entry.editable else [entry.location]
     arguments += [f"--constraint={file}" for file in settings.values("constraint")]

@@ -2,7 +2,7 @@
 
 import os
 
-import _smrun_smddp  # type: ignore[import-not-found]
+import _smrun_smddp  # type: ignore[import-not-found, unused-ignore]
 from torch.distributed import distributed_c10d
 
 _FROM_MPI = {
