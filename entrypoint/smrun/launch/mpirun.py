@@ -91,6 +91,8 @@ def start(
     return Start(
         command=[] if topology.node_rank else command,
         env={
+            # Open MPI would take ranks of hosts with the same gethostname() for neighbours.
+            "PMIX_HOSTNAME": job.host,
             "GROUP_RANK": str(topology.node_rank),
             # With this Lightning takes our ranks. Its own MPI code would count hosts by gethostname().
             "TORCHELASTIC_RUN_ID": "none",

@@ -79,8 +79,11 @@ def tally(checks: Sequence[Check]) -> str:
 
 def announce(records: Records, host: str, mode: str) -> None:
     """Logs this host's warnings and every host's failures, and raises if they end the job."""
+    # Where a finding speaks of the same line as a warning, it knows more.
+    found = [f"({each.file}:{each.line})" for each in records.findings if each.status != "skip"]
     for check in records.checks:
-        if check.status == "fail" or (check.status == "warn" and check.host in ("", host)):
+        own = check.host in ("", host) and not any(place in check.seen for place in found)
+        if check.status == "fail" or (check.status == "warn" and own):
             where = f" on {check.host}" if check.host not in ("", host) else ""
             say = log.error if check.status == "fail" and mode != "warn" else log.warn
             say(f"{check.name}{where}: {check_text(check)}")

@@ -17,10 +17,6 @@ _DUMPED_FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 _BUSY_GPU_PERCENT = 1
 
 
-def _waits(rank: Rank) -> bool:
-    return rank.sample.in_collective or bool(rank.sample.pending)
-
-
 class Watchdog:
     def __init__(self, now: float, code_dir: str, gpus: Sequence[int], store_port: int) -> None:
         self._code_dir, self._gpus, self._store_port = code_dir, gpus, store_port
@@ -49,11 +45,11 @@ class Watchdog:
         for rank in live:
             meter = self._meters.setdefault(rank, Meter(rank.started_at, rank.started_at))
             tree = [rank.pid, *processes.descendants(rank.pid, stats, beside=set(pids) - {rank.pid})]
-            spinning = [rank.pid] if rank.sample.spins and (_waits(rank) or rank.leaving) else []
+            spinning = [rank.pid] if rank.sample.spins and (self._waits(rank, now) or rank.leaving) else []
             meter.look(now, tree, stats, traffic, spinning=spinning, keeps_alive=bool(self._gpus))
             own = [gpus[index] for index in self._gpus_of(rank) if index in gpus]
             percent = sum(busy for busy, _ in own) / len(own) if own else None
-            computes = not _waits(rank) and any(busy >= _BUSY_GPU_PERCENT for busy, _ in own)
+            computes = not self._waits(rank, now) and any(busy >= _BUSY_GPU_PERCENT for busy, _ in own)
             if self._prints(rank, sum(stream.count for stream in rank.streams)) or computes:
                 meter.active_at = now
             memory = sum(used for _, used in own) if own else None
@@ -63,7 +59,7 @@ class Watchdog:
                 meter.memory,
                 percent,
                 memory,
-                float(_waits(rank) or rank.sample.behind),
+                float(self._waits(rank, now) or rank.sample.behind),
             )
             self._ask_for_stack(rank, now)
         helpers = {
@@ -97,10 +93,19 @@ class Watchdog:
             if rank.watching:
                 processes.send_to_thread(rank.pid, rank.watching.thread, rank.watching.signal)
 
+    def _waits(self, rank: Rank, now: float) -> bool:
+        """An old sample says nothing: the rank may have gone on to long work that holds the GIL."""
+        if now - rank.sampled_at < STALE_S or not rank.alive or rank.leaving:
+            return rank.sample.in_collective or bool(rank.sample.pending)
+        return any("/torch/distributed/" in frame.file for frame in self._dumped_stack(rank)[-1:])
+
+    def _dumped_stack(self, rank: Rank) -> list[Frame]:
+        """The main thread comes last."""
+        found = _DUMPED_FRAME.findall(rank.dumped().rpartition("\n\n")[2]) if rank in self._asked else []
+        return [Frame(file, int(line), function) for file, line, function in reversed(found)]
+
     def _stack(self, rank: Rank) -> list[Frame]:
-        if rank in self._asked and (found := _DUMPED_FRAME.findall(rank.dumped().rpartition("\n\n")[2])):
-            return [Frame(file, int(line), function) for file, line, function in reversed(found)]
-        return [Frame(*frame) for frame in rank.sample.stack]
+        return self._dumped_stack(rank) or [Frame(*frame) for frame in rank.sample.stack]
 
     def state(self, rank: Rank, now: float, *, failed: bool) -> RankState:
         if not failed and rank.code == 0:
@@ -111,7 +116,7 @@ class Watchdog:
         stack, idle = self._stack(rank), round(self._idle(rank), 1)
         return RankState(
             rank=rank.number,
-            state="waiting" if _waits(rank) else "running",
+            state="waiting" if self._waits(rank, now) else "running",
             idle=idle,
             place=user_frame(stack, self._code_dir),
             stack=[
