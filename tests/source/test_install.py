@@ -309,6 +309,34 @@ def test_an_sdist_that_imports_torch_is_built_beside_it(env, tmp_path, capfd):
     assert "building flash again" in capfd.readouterr().out
 
 
+@pytest.mark.parametrize("line", [".", "-e ."])
+def test_moving_companions_builds_nothing_again(env, tmp_path, line):
+    def builds(requirements):
+        counter = tmp_path / f"builds-{len(requirements)}"
+        env.install(requirements, files=project("mine", first=f"open({str(counter)!r}, 'a').write('x')"))
+        return len(counter.read_text())
+
+    alone = builds(line)
+    env.uv("pip", "uninstall", "--python", env.python, "mine")
+    assert builds(f"{line}\ntorch==2.2.0") == alone
+    assert (env.versions["mine"], env.versions["torchvision"]) == ("1.0", "0.17.0")
+
+
+def test_kernels_goes_when_no_release_suits_and_nothing_needs_it(env, tmp_path, url, capfd):
+    env.uv("pip", "uninstall", "--python", env.python, "loyal")
+    env.add("--no-deps", wheel(tmp_path / "own", "kernels", "0.20.0", "fsspec>2026"))
+    assert env.install("fsspec<2025\n-c limits", files={"limits": "kernels>=0.20"}) == {"fsspec": "2024.6.1"}
+    assert "kernels" in env.versions
+    env.add("--index-url", url, "fsspec==2026.9.0")
+    capfd.readouterr()
+    shipped = {"w/fsspec-2024.6.1-py3-none-any.whl": wheel(tmp_path, "fsspec", "2024.6.1").read_bytes()}
+    env.install("--no-index\n-f w\nfsspec<2025", files=shipped)
+    assert "kernels" not in env.versions
+    log = capfd.readouterr().out
+    assert "removed kernels" in log
+    assert "warning" not in log
+
+
 def test_a_failed_build_is_told_by_its_own_error(env):
     files = project("mine", first="raise OSError('CUDA_HOME is not set')")
     assert "OSError: CUDA_HOME is not set" in refusal(env, ".", files=files).message

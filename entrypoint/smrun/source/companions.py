@@ -43,6 +43,7 @@ UNDECLARED: tuple[tuple[str, Series, str, Series], ...] = (
     ("numpy", (2, 0), "pyarrow", (26, 0)),
     ("datasets", (2, 20), "numpy", (2, 0)),
     ("datasets", (2, 15), "pyarrow", (21, 0)),
+    ("deepspeed", (0, 14, 4), "torch", (2, 4)),
     # These import pkg_resources.
     ("accelerate", (0, 21), "setuptools", (81, 0)),
     ("lightning", (2, 4), "setuptools", (81, 0)),
@@ -111,6 +112,22 @@ def ceilings(before: Stack, after: Stack, asked: set[str]) -> dict[str, str]:
         for name, end in sorted(ends, reverse=True)
         if (_release(after, name) or ()) >= end
     }
+
+
+def too_old_for_torch(before: Stack, after: Stack) -> list[str]:
+    """The moved packages, with their versions, for whose sake torch must go back."""
+    moved, torch = changes(before, after), _release(after, "torch") or ()
+    names = (
+        name
+        for name, first, other, end in UNDECLARED
+        if other == "torch" and torch >= end and name in moved and (_release(after, name) or first) < first
+    )
+    return [f"{name} {moved[name]}" for name in dict.fromkeys(names)]
+
+
+def is_needed(stack: Stack, name: str) -> bool:
+    packages = stack.packages.values()
+    return any(canonical(need.name) == name for package in packages for need in needs(package, stack.markers))
 
 
 def _unmet(stack: Stack, name: str, extra: str, among: set[str]) -> dict[str, str]:

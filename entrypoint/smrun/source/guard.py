@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,12 +17,12 @@ from smrun.job.model import Job
 from smrun.machine.model import Stack
 from smrun.machine.stack import read_stack
 from smrun.source import companions, pins
+from smrun.source.following import REPLACING_TORCH, move_companions
 from smrun.source.index import codeartifact_index, read_settings
 from smrun.source.installers import PROGRESS, Request, Target, Tool, find_uv
 from smrun.source.requirements_file import Entry, RequirementsFile, read_requirements
 from smrun.source.session import InstallError, Session
 
-_MOST_ROUNDS = 12
 _LOG_LINES = 60
 _FIXES = {
     "conflict": "Remove or loosen one of those pins. A package that the image has needs no line at all.",
@@ -52,49 +52,6 @@ def _install_asked(session: Session, request: Request, attempts: list[pins.Const
             log.debug(f"under {len(held)} constraints: {error.explanation}")
 
 
-def _named(names: set[str], error: InstallError) -> set[str]:
-    words = set(re.findall(r"[\w-]+", error.output))
-    return {name for name in names if name.partition("[")[0] in words}
-
-
-def _move_companions(
-    session: Session,
-    request: Request,
-    said: Sequence[Entry],
-    before: Stack,
-    after: Stack,
-    environ: Mapping[str, str],
-) -> Stack:
-    """One that cannot follow stays, since the script may not use it. The version checks judge that."""
-    asked = set(companions.changes(before, after))
-    wanted: dict[str, str] = {}
-    stuck: set[str] = set()
-    for _ in range(_MOST_ROUNDS):
-        new = {name: "" for name in companions.left_behind(before, after) if name not in wanted}
-        for name, ceiling in companions.ceilings(before, after, asked).items():
-            if wanted.get(name) != ceiling and pins.has_room(said, name, ceiling):
-                new[name] = ceiling
-        new = {name: ceiling for name, ceiling in new.items() if name not in stuck}
-        if not new:
-            break
-        trial = wanted | new
-        # No companion is worth another torch.
-        held = pins.pins(after, {"torch"} - new.keys()) + pins.floors(after)
-        limits = request.constraints + held + tuple(name + top for name, top in trial.items() if top)
-        try:
-            session.install(replace(request, companions=tuple(trial), constraints=limits))
-        except InstallError as error:
-            if error.kind in ("network", "disk"):
-                raise
-            log.debug(f"{listed(new)} cannot all follow: {error.explanation}")
-            blamed = _named(set(new), error)
-            # Of a ceiling and a declared need that exclude each other, the ceiling is the guess.
-            stuck |= {name for name in blamed if new[name]} or blamed or set(new)
-        else:
-            wanted, after = trial, read_stack(before.python, environ)
-    return after
-
-
 def _report(label: str, before: Stack, asked: Stack, after: Stack) -> None:
     changed, old = companions.changes(before, after), before.versions
     first = companions.changes(before, asked)
@@ -108,6 +65,8 @@ def _report(label: str, before: Stack, asked: Stack, after: Stack) -> None:
         log.info(f"{label} moved {moves(moved)}")
     if followed := [name for name in changed if name in old and name not in first]:
         log.info(f"moved to suit them: {moves(followed)}")
+    if gone := old.keys() - after.packages.keys():
+        log.info(f"removed {listed(sorted(gone))}, since no release suits these and nothing needs it")
     if unmet := companions.left_behind(before, after):
         needs = listed(f"{name} needs {need}" for name, need in unmet.items())
         log.warn(f"no release of these suits {label}, so they stay and may not import: {needs}")
@@ -194,10 +153,13 @@ def _install(
             session.install(Request(entries=tuple(own), file=path or Path(os.devnull)))
         else:
             attempts = pins.strict_attempts if mode == "strict" else pins.guarded_attempts
-            _install_asked(session, request, attempts(entries, stack))
+            held = attempts(entries, stack)
+            if "torch" in pins.replaced(entries, stack):
+                log.info(f"{label} asks for another torch, {REPLACING_TORCH}")
+            _install_asked(session, request, held)
         after = asked = read_stack(stack.python, environ)
         if mode == "guard":
-            after = _move_companions(session, request, [*entries, *limits], stack, asked, environ)
+            after = move_companions(session, request, [*entries, *limits], stack, asked, environ)
     except InstallError as error:
         raise _failure(label, error, session, strict=mode == "strict") from None
     if session.silent:

@@ -181,6 +181,12 @@ def uv_command(request: Request, target: Target, silent: set[str], unisolated: s
     return Command(argv, _uv_variables(settings, target.environ))
 
 
+def removal_command(name: str, target: Target, tool: Tool) -> Command:
+    uv = [str(find_uv()), "pip", "uninstall", "--no-config", "--python", str(target.python)]
+    pip = [str(target.python), "-m", "pip", "uninstall", "--yes"]
+    return Command([*(uv if tool == "uv" else pip), name], dict(target.environ))
+
+
 def pip_command(request: Request, target: Target, silent: set[str], unisolated: set[str]) -> Command:
     settings = target.settings
     argv = [str(target.python), "-m", "pip", "install", "--no-input", "--progress-bar=off"]

@@ -26,6 +26,7 @@ _FLOORS = {
     "peft": ">=0.3",
     "trl": ">=0.4",
     "lightning": ">=2",
+    "fastapi": ">=0.80",
 }
 
 
@@ -47,23 +48,20 @@ def _contrary(entries: Sequence[Entry], versions: Mapping[str, str]) -> list[Ent
     return [e for e in entries if e.name in versions and not fits(versions[e.name], e.specifier)]
 
 
-def _replaced(entries: Sequence[Entry], stack: Stack) -> set[str]:
+def replaced(entries: Sequence[Entry], stack: Stack) -> set[str]:
+    """The installed packages that the entries themselves rule out."""
     located = [entry for entry in entries if entry.location and entry.name in stack.packages]
     return {entry.name for entry in (*_contrary(entries, stack.versions), *located)}
 
 
 def guarded_attempts(entries: Sequence[Entry], stack: Stack) -> list[Constraints]:
     """The constraints to try in turn, from the whole stack down to none."""
-    replaced = _replaced(entries, stack)
+    moving = replaced(entries, stack)
     # Holding what a replaced package stands on would force an ancient release of it.
-    beneath = {
-        canonical(need.name) for name in replaced for need in needs(stack.packages[name], stack.markers)
-    }
+    beneath = {canonical(need.name) for name in moving for need in needs(stack.packages[name], stack.markers)}
     loose = beneath - set(_LAST_TO_MOVE[0])
     tiers = [[name for name in stack.packages if name not in loose], *_LAST_TO_MOVE]
-    attempts = [
-        pins(stack, (n for n in tier if n not in replaced)) + floors(stack, replaced) for tier in tiers
-    ]
+    attempts = [pins(stack, (n for n in tier if n not in moving)) + floors(stack, moving) for tier in tiers]
     return list(dict.fromkeys([*attempts, ()]))
 
 
@@ -78,7 +76,7 @@ def strict_attempts(entries: Sequence[Entry], stack: Stack) -> list[Constraints]
             "Remove that line, or set smrun_requirements to guard, which moves it with its companions.",
             cause="bad-requirements",
         )
-    others = installed.keys() - _replaced(entries, stack)
+    others = installed.keys() - replaced(entries, stack)
     return list(dict.fromkeys(pins(stack, sorted(names)) for names in (pinned | others, pinned)))
 
 

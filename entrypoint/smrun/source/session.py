@@ -64,6 +64,9 @@ class Session:
                 if self.silent & self._needed or not (self.silent != known or self._adapt(error, request)):
                     raise
 
+    def remove(self, name: str) -> None:
+        self._run(installers.removal_command(name, self._target, self.tool))
+
     def _ask_servers(self) -> None:
         environ = installers.network_variables(self._target.settings, self._target.environ)
         self.silent |= silent_servers(self._servers - self.silent, environ)
