@@ -76,6 +76,18 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools
     --mount=source=constraints/smrun.txt,target=/run/lock.txt \
     python3 -m venv --without-pip /opt/smrun \
     && /tools/install-lock /opt/smrun /run/lock.txt
+# What launch wrappers fetch their data with. Above the stack, so that a new AWS CLI rebuilds little.
+# hadolint ignore=DL3008
+RUN --mount=type=secret,id=ca --mount=type=secret,id=settings --mount=from=tools,source=/tools,target=/tools \
+    --mount=source=constraints/awscli.txt,target=/run/lock.txt \
+    /tools/online apt-get update \
+    && DEBIAN_FRONTEND=noninteractive /tools/online apt-get install --yes --no-install-recommends wget \
+    && apt-get clean \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv --without-pip /opt/awscli \
+    && /tools/install-lock /opt/awscli /run/lock.txt \
+    && sed -i '1c #!/opt/awscli/bin/python -I' /opt/awscli/bin/aws \
+    && ln -s /opt/awscli/bin/aws /usr/bin/aws
 
 FROM compat-off AS compat-on
 ARG STACK=cu130

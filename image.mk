@@ -1,7 +1,7 @@
 # The image, and the test environments beside .venv. The Makefile includes this file.
 
 ENVS := .envs
-TOOLS := build sdk2 sdk3 tools
+TOOLS := awscli build sdk2 sdk3 tools
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh|^\# shellcheck shell' .ci docker)
 
 .PHONY: image push lint-image test-envs test-cu128 try-newer lock-tools

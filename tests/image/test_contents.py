@@ -157,7 +157,8 @@ def test_nothing_is_left_to_compile_at_start():
 
 
 def test_the_programs_that_scripts_call_are_there():
-    shell("type bash curl g++ gcc git jq ninja pip3 python3 ssh tar torchrun /usr/sbin/sshd")
+    shell("type bash curl g++ gcc git jq ninja pip3 python3 ssh tar torchrun wget /usr/sbin/sshd")
+    assert shell("aws --version").startswith("aws-cli/")
     assert shell("realpath $(type -aP mpirun) | sort -u").splitlines() == ["/usr/bin/orterun"]
     shell("""python -c 'import ctypes; ctypes.CDLL("libcudart.so").cudaRuntimeGetVersion'""")
 
