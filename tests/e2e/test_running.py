@@ -110,6 +110,7 @@ def test_a_healthy_job_adds_about_ten_lines_and_no_warning(tmp_path):
         }
         assert sorted(path.name for path in (host.base / "output").rglob("*")) == [
             "data",
+            "intermediate",
             "report.html",
             "report.json",
             "smrun",

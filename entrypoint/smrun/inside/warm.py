@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from typing import Any, NoReturn
@@ -92,6 +93,13 @@ def become_launcher(request: dict[str, Any], output: int) -> None:
     runpy.run_module(request["module"], run_name="__main__")
 
 
+def end_with_supervisor(channel: socket.socket) -> None:
+    """A launcher whose supervisor was killed would wait a quarter of an hour for its rendezvous."""
+    with contextlib.suppress(OSError):
+        channel.recv(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
@@ -109,7 +117,7 @@ def main() -> None:
     for line in channel.makefile("rb"):
         request = json.loads(line)
         if "module" in request:
-            channel.close()
+            threading.Thread(target=end_with_supervisor, args=(channel,), daemon=True).start()
             become_launcher(request, output)
             return
         channel.sendall(json.dumps(run_probes(request["probes"], torch_error)).encode() + b"\n")

@@ -1,5 +1,6 @@
 """From a job to its plan, with the code staged, the requirements installed and the checks passed."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -56,6 +57,10 @@ def prepare(
     checking = job.options.checks != "off"
     machine = read_machine(environ)
     _introduce(job, machine, journal)
+    for folder in (job.paths.model, job.paths.output_data, job.paths.intermediate):
+        # One that cannot be made is for the checks to judge.
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
     stage(job, environ)
     journal.event("staged the code")
     stack = read_stack(find_python(job.options.python), environ)

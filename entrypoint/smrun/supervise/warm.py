@@ -63,6 +63,7 @@ class Warm:
     def __init__(self, python: Path, env: Mapping[str, str], cwd: Path) -> None:
         self._arguments = (python, env, cwd)
         self._process: _Process | None = None
+        self._launched: _Process | None = None
         # What every probe gets once the process has died or hung.
         self._gone: Outcome | None = None
         self._lock = threading.Lock()
@@ -96,8 +97,10 @@ class Warm:
         # If the process has died, its exit code will tell.
         with contextlib.suppress(OSError):
             process.send({"module": module, "argv": argv, "env": dict(env)})
-        process.hang_up()
-        self._process = None
+        # The launcher lives for as long as its socket is open.
+        if self._launched:
+            self._launched.hang_up()
+        self._process, self._launched = None, process
         return process.popen, process.output
 
     def close(self) -> None:
