@@ -13,7 +13,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 base = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16))
 rows = datasets.Dataset.from_dict({"input_ids": [[1, 2, 3]] * 4, "labels": [[1, 2, 3]] * 4})
 arguments = TrainingArguments("/opt/ml/model", max_steps=1, report_to=[])
-model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
+model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=8, lora_dropout=0.0))
 Trainer(model=model, args=arguments, train_dataset=rows).train()
 trl.SFTTrainer
 print("trained with", *(f"{m.__name__} {m.__version__}" for m in (torch, transformers, peft)))
