@@ -13,20 +13,9 @@ from support.jobs import ROOT
 pytestmark = pytest.mark.docker
 
 COMPILES_AN_OPERATOR = """
-import torch
 from deepspeed.ops.op_builder import FusedAdamBuilder
-from torch.utils.cpp_extension import load
 
-builder = FusedAdamBuilder()
-module = load(
-    "fused_adam",
-    [builder.deepspeed_src_path(source) for source in builder.sources()],
-    extra_include_paths=[builder.deepspeed_src_path(folder) for folder in builder.include_paths()],
-    extra_cflags=builder.version_dependent_macros(),
-    extra_cuda_cflags=builder.version_dependent_macros(),
-    extra_ldflags=["-lcurand", "-lcublas"],
-)
-print(module.multi_tensor_adam.__name__)
+print(FusedAdamBuilder().load(verbose=False).multi_tensor_adam.__name__)
 """
 
 
