@@ -17,7 +17,7 @@ from support.witness import Witness
 
 EXAMPLES = ROOT / "examples"
 DATA = EXAMPLES / "data"
-NAMES = ("fsdp_qlora", "lightning_lm", "ddp_spot", "smddp")
+NAMES = ("trainer_lora", "fsdp_qlora", "lightning_lm", "ddp_spot", "smddp")
 # Runs fit.py up to the moment at which it would submit the job.
 DESCRIBE = """
 import json, runpy, sys

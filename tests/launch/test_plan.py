@@ -167,6 +167,13 @@ def test_a_config_keeps_its_sharding_and_gets_this_hosts_place(plan):
     assert (place, config["compute_environment"]) == ([2, 8, 1, "algo-1", "all"], "LOCAL_MACHINE")
 
 
+def test_fsdps_loading_on_one_rank_is_turned_off_only_without_gpus(plan):
+    files = {"accelerate.yaml": "distributed_type: FSDP\nfsdp_config: {fsdp_sync_module_states: true}"}
+    for gpus in (0, 4):
+        fsdp = rewritten(plan(TRAINER, files=files, gpus=gpus))["fsdp_config"]
+        assert fsdp["fsdp_sync_module_states"] == bool(gpus)
+
+
 def test_deepspeed_does_not_start_other_hosts_itself(plan):
     text = (
         "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3, deepspeed_multinode_launcher: pdsh}"

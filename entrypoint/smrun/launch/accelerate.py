@@ -31,6 +31,15 @@ def one_process_a_host(config: Mapping[str, Any]) -> bool:
     return wants_cpu(config) or _kind(config) == "NO"
 
 
+def without_gpus(config: Mapping[str, Any]) -> dict[str, Any]:
+    """On a CPU, accelerate falls back to DDP, and yet refuses a config that has these on."""
+    fsdp = config.get("fsdp_config")
+    off = {"fsdp_sync_module_states": False, "fsdp_cpu_ram_efficient_loading": False}
+    if not isinstance(fsdp, dict):
+        return dict(config)
+    return {**config, "fsdp_config": fsdp | off}
+
+
 def rewrite(config: Mapping[str, Any], topology: Topology, *, spread_model: bool) -> dict[str, Any]:
     """MULTI_GPU is accelerate's only plain way to several ranks a host, and it works without GPUs too."""
     kind = _kind(config) if _kind(config) in _SHARDING else "MULTI_GPU"

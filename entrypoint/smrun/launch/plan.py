@@ -112,6 +112,7 @@ def make_plan(
     config, ranks = {}, 1 if launcher == "python" else case.ranks
     if launcher == "accelerate" and case.accelerate_config:
         config = read_config(code_dir, case.accelerate_config)
+        config = config if case.gpus else accelerate.without_gpus(config)
         if accelerate.one_process_a_host(config) and not case.asked_ranks and ranks > 1:
             ranks = 1
             notes.append(
