@@ -3,6 +3,7 @@
 import pytest
 
 from support.containers import container_job
+from support.hosts import run_job
 
 SUM_OF_RANKS = """
     import datetime, torch, torch.distributed as dist
@@ -31,3 +32,10 @@ def test_a_c10d_rendezvous_works_although_all_hosts_have_one_name(tmp_path, laun
     with container_job(tmp_path, SUM_OF_RANKS, files=files, hyperparameters=given) as job:
         job.start().wait().assert_succeeded()
     assert all("total 3" in host.log for host in job.hosts), job.log
+
+
+def test_a_wrapper_that_counts_gpus_and_finds_none_is_told_so(tmp_path):
+    given = {"sagemaker_program": "run.sh", "smrun_checks": "off"}
+    files = {"run.sh": "torchrun --nproc_per_node $SM_NUM_GPUS train.py\n"}
+    job = run_job(tmp_path, "", hosts=1, files=files, hyperparameters=given, env={"CUDA_VISIBLE_DEVICES": ""})
+    job.assert_failed(1, "GPU", "Fix:")

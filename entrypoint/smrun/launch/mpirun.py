@@ -77,6 +77,9 @@ def start(
         "btl_vader_single_copy_mechanism": "none",
         "btl_tcp_if_include": topology.interface,
         "oob_tcp_if_include": topology.interface,
+        # Otherwise mpirun waits for ever for a daemon that dies before it has called back.
+        "orte_leave_session_attached": "1",
+        "orte_startup_timeout": "120",
         # Only the leader holds the key.
         "plm_rsh_no_tree_spawn": "1",
         "plm_rsh_args": f"-F {scratch / SSH_CONFIG}",

@@ -20,6 +20,7 @@ from smrun.source.satisfied import fits
 PACKAGE_OF = {
     "PIL": "pillow",
     "bs4": "beautifulsoup4",
+    "pl_bolts": "lightning-bolts",
     "cv2": "opencv-python-headless",
     "fitz": "pymupdf",
     "hydra": "hydra-core",

@@ -93,6 +93,8 @@ class Server:
         (scratch / "sshd_config").write_text(
             f'HostKey "{scratch}/key"\nAuthorizedKeysFile "{scratch}/authorized_keys"\n'
             f"AuthenticationMethods publickey\nStrictModes no\nUsePAM no\nForceCommand {shlex.join(daemon)}\n"
+            # sshd starts the command through the user's shell, whose start-up files may be slow or broken.
+            f'SetEnv SHLVL=1 "HOME={scratch}"\nPermitUserRC no\n'
         )
         with contextlib.suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)

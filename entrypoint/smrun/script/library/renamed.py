@@ -15,6 +15,8 @@ RENAMED: dict[str, dict[str, str]] = {
         "overwrite_output_dir": "Remove it: the Trainer writes to output_dir whatever is there",
         "logging_dir": "Remove it, and set the variable TENSORBOARD_LOGGING_DIR to place TensorBoard's files",
         "tokenizer": "Rename it to processing_class",
+        "fsdp_transformer_layer_cls_to_wrap": 'Move it to fsdp_config={"transformer_layer_cls_to_wrap": ...}',
+        "fsdp_min_num_params": 'Move it to fsdp_config={"min_num_params": ...}',
         "no_cuda": "Rename it to use_cpu",
         "per_gpu_train_batch_size": "Rename it to per_device_train_batch_size",
         "per_gpu_eval_batch_size": "Rename it to per_device_eval_batch_size",

@@ -119,6 +119,9 @@ def _misread(parse: Parse, known: Known, key: str, value: Any) -> Mistakes:
             yield Mistake(option.place, message, "Set it to True or False", severity(parse.context))
     elif option.type == "builtins.bool" and options.as_bool(value) is False:
         yield Mistake(option.place, f"{given}, but {_BOOL_TRAP}", _BOOL_FIX)
+    elif len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" and text.count(text[0]) == 2:
+        message = f"{given}, and its quotes reach the script: no shell removes them, as older toolkits' did"
+        yield Mistake(option.place, message, "Leave the inner quotes out")
     elif option.action == "store" and (expected := problem(option, text)):
         message = f"{given}, but the script's parser takes {expected}"
         yield Mistake(option.place, message, f"Set it to {expected}", severity(parse.context))
