@@ -34,9 +34,8 @@ class Host:
 
     def start(self):
         with (self.base / "log.txt").open("wb") as log:
-            self.process = subprocess.Popen(
-                self.argv, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+            self.process = subprocess.Popen(self.argv, env=self.env, start_new_session=True, **streams)
 
     def signal(self, number):
         self.process.send_signal(number)
