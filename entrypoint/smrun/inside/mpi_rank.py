@@ -24,14 +24,34 @@ def read(path: str) -> Any:
         return json.load(file)
 
 
+def run_daemon(host_file: str) -> int:
+    """Open MPI's daemon can deadlock when its job dies, so it is ended when the supervisor hangs up."""
+    import socket
+    import subprocess
+    import threading
+
+    env = {**read(host_file)["env"], HOST_FILE: host_file}
+    supervisor = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    supervisor.connect("\0" + env["SMRUN_SOCKET"])
+
+    def end_with_supervisor() -> None:
+        try:
+            supervisor.recv(1)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_supervisor, daemon=True).start()
+    # mpirun writes this command for a remote shell. It holds nothing of the script's.
+    return subprocess.call(["/bin/sh", "-c", os.environ["SSH_ORIGINAL_COMMAND"]], env=env)
+
+
 def main() -> None:
     # Python ignores these for itself, and a program that it becomes would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     if sys.argv[1:2] == ["--daemon"]:
-        env = {**read(sys.argv[2])["env"], HOST_FILE: sys.argv[2]}
-        # mpirun writes this command for a remote shell. It holds nothing of the script's.
-        os.execve("/bin/sh", ["sh", "-c", os.environ["SSH_ORIGINAL_COMMAND"]], env)
+        # sshd has made this process the leader of a session, and so of its own group.
+        sys.exit(run_daemon(sys.argv[2]))
     host = read(os.environ.pop(HOST_FILE))
     # What mpirun's -x sets stands. The shell on the way has dropped names such as SM_HP_DRY-RUN.
     own = {name: value for name, value in host["env"].items() if name.startswith("SM_")}
