@@ -14,15 +14,14 @@ from support.hosts import Job, local_job
 RUNS = 3
 RANKS, BLOCKS, SHORT_LINES = 8, 5, 150_000
 LINES = """
-def lines(rank, invalid):
-    odd = b"\\xff\\xfe" if invalid else b"??"
-    short = b"rank %d \\r %s " % (rank, odd) + b"%d" % rank * 87 + b"\\n"
+def lines(rank):
+    short = b"rank %d \\r \\xff\\xfe " % rank + b"%d" % rank * 87 + b"\\n"
     return short, b"long %d " % rank + b"%d\\r" % rank * 5_000_000 + b"\\n"
 """
 SCRIPT = f"""{LINES}
 import os, sys, time
 rank = int(os.environ["RANK"])
-short, long = lines(rank, os.environ["SM_HP_INVALID"] == "true")
+short, long = lines(rank)
 open(f"began-{{rank}}", "w").close()
 for _ in range({BLOCKS}):
     for piece in (*[short * 100] * {SHORT_LINES // 100}, long):
@@ -30,27 +29,27 @@ for _ in range({BLOCKS}):
         while view:
             view = view[os.write(1, view):]
 """
-_PATIENCE_S = 120
+# The toolkit would take minutes, so its speed is that of the part that it has relayed by then.
+_PATIENCE_S = 20
 
 
-def _whole_share(log: Path, *, invalid: bool) -> float:
+def _whole_share(log: Path) -> float:
     scope: dict = {}
     exec(LINES, scope)
     expected = Counter()
     for rank in range(RANKS):
-        short, long = scope["lines"](rank, invalid)
+        short, long = scope["lines"](rank)
         expected |= {short: BLOCKS * SHORT_LINES, long: BLOCKS}
     with log.open("rb") as file:
         found = Counter(line for line in file if line in expected)
     return (found & expected).total() / expected.total() * 100
 
 
-def _once(rival: Callable[[Job], Job], invalid: bool, folder: Path) -> tuple[float, float, float]:
-    """Seconds, the percentage of lines that came out whole, and the relaying process's peak memory."""
+def _once(rival: Callable[[Job], Job], folder: Path) -> tuple[float, float, float]:
+    """MB a second, the percentage of lines that came out whole, and the relaying process's peak memory."""
     given = {
         "sagemaker_torch_distributed_enabled": True,
         "sagemaker_mpi_num_of_processes_per_host": RANKS,
-        "invalid": invalid,
     }
     with rival(
         local_job(folder, SCRIPT, hosts=1, hyperparameters=given, resources={"network_interface_name": "lo"})
@@ -64,24 +63,21 @@ def _once(rival: Callable[[Job], Job], invalid: bool, folder: Path) -> tuple[flo
             time.sleep(0.1)
     began = min(path.stat().st_mtime for path in host.base.glob("code/began-*"))
     log = host.base / "log.txt"
-    return log.stat().st_mtime - began, _whole_share(log, invalid=invalid), peak * 1024 / 1e6
+    speed = log.stat().st_size / 1e6 / (log.stat().st_mtime - began)
+    return speed, _whole_share(log), peak * 1024 / 1e6
 
 
 def rows(runs: int) -> Iterator[Row]:
-    results = interleaved(
-        runs,
-        {
-            "smrun": functools.partial(_once, rivals.smrun, True),
-            "toolkit": functools.partial(_once, rivals.toolkit, True),
-        },
-    )
-    theirs = [seconds for seconds, _, _ in results["toolkit"]]
+    contenders = {rival.__name__: functools.partial(_once, rival) for rival in (rivals.smrun, rivals.toolkit)}
+    results = interleaved(runs, contenders)
+    theirs = [speed for speed, _, _ in results["toolkit"]]
     for name, found in results.items():
-        seconds, whole, memory = zip(*found, strict=True)
+        speed, whole, memory = zip(*found, strict=True)
+        intact = f"{min(whole):.4f}% of lines intact"
         yield (
             f"Log relay: {name}",
-            spread(seconds, "s"),
-            f"{min(whole):.4f}% of lines whole",
+            spread(speed, "MB/s", 0),
+            intact,
             spread(memory, "MB"),
-            f"speed {ratio(theirs, seconds)}",
+            ratio(speed, theirs),
         )

@@ -17,12 +17,12 @@ TRAINS = """
     dist.init_process_group("gloo")
     layers = [torch.nn.Linear(256, 256) for _ in range(4)]
     weights, rows = [weight for layer in layers for weight in layer.parameters()], torch.randn(1024, 256)
-    for step in range(420):
+    for step in range(220):
         if step == 20:
             began = time.monotonic()
         gradients = torch.autograd.grad(torch.nn.Sequential(*layers)(rows).square().mean(), weights)
         dist.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]))
-    print(f"{400 / (time.monotonic() - began)} steps a second")
+    print(f"{200 / (time.monotonic() - began)} steps a second")
 """
 PRINTS = """
     import time
