@@ -45,6 +45,7 @@ def toolkit(job: Job) -> Job:
                 ),
                 f"--volume={folder}/ssh/id_ed25519:/etc/ssh/ssh_host_ed25519_key:ro",
                 *("--env=PYTHONPATH=/toolkit", f"--env=SAGEMAKER_TRAINING_MODULE={_MODULE}"),
+                "--env=PYTHONUNBUFFERED=1",
                 *("--env=AWS_EC2_METADATA_DISABLED=true", "--entrypoint=python", IMAGE, "-c", _TRAIN),
             ]
         else:
