@@ -4,6 +4,8 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from smrun.base import log, secrets
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -32,3 +34,11 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"Only GPU tests may skip under CI=true: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state(monkeypatch):
+    """A command that a test runs in this process sets where the log goes, and remembers secrets."""
+    monkeypatch.setattr(log._Settings, "fd", 1)
+    monkeypatch.setattr(log._Settings, "level", "info")
+    monkeypatch.setattr(secrets, "_known", [])

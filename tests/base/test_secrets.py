@@ -5,11 +5,6 @@ import pytest
 from smrun.base import secrets
 
 
-@pytest.fixture(autouse=True)
-def forgetful(monkeypatch):
-    monkeypatch.setattr(secrets, "_known", [])
-
-
 @pytest.mark.parametrize(
     "name", ["HF_TOKEN", "hub-token", "wandbApiKey", "db.password", "AWS_SECRET_ACCESS_KEY"]
 )
