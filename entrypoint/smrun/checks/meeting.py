@@ -202,7 +202,9 @@ def _take_part(
     shared = {
         "backend": trial.backend,
         "size": sum(members[other].ranks for other in trial.hosts),
-        "address": "127.0.0.1" if host == trial.hosts[0] else members[trial.hosts[0]].address,
+        # Not loopback on the first host: torch looks up each connection's name, and /etc/hosts lacks the
+        # IPv6 form of 127.0.0.1, so that a silent DNS server would cost seconds each time.
+        "address": members[trial.hosts[0]].address,
         "port": trial.port,
         "patience": trial.patience,
     }
