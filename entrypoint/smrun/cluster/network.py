@@ -2,24 +2,19 @@
 
 import contextlib
 import socket
-import threading
 from collections.abc import Sequence
+
+from smrun.machine.deadline import within
 
 _LOOKUP_TIMEOUT_S = 2
 
 
 def resolve(host: str) -> str | None:
     """A host's IPv4 address. Names may not resolve at first, and a resolver may not answer at all."""
-    found: list[str] = []
-
-    def look_up() -> None:
-        with contextlib.suppress(OSError, UnicodeError):
-            found.append(socket.gethostbyname(host))
-
-    thread = threading.Thread(target=look_up, daemon=True)
-    thread.start()
-    thread.join(_LOOKUP_TIMEOUT_S)
-    return found[0] if found else None
+    try:
+        return within(_LOOKUP_TIMEOUT_S, lambda: socket.gethostbyname(host))
+    except (OSError, UnicodeError):
+        return None
 
 
 def is_loopback(address: str | None) -> bool:
